@@ -1,0 +1,35 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace rankone {
+
+/// (a, b, c) of one Newton-Schulz step, Y <- aY + (bR + cR^2)Y with R = YY^T.
+using Quintic = std::array<double, 3>;
+
+/// "jordan", "polar_express", or a triple for each step, of which the last repeats.
+using NewtonSchulzCoefficients = std::variant<std::string, std::vector<Quintic>>;
+
+struct NewtonSchulzOptions {
+  int64_t steps = 5;
+  NewtonSchulzCoefficients coefficients = "jordan";
+  /// The input is divided by max(its Frobenius norm, eps).
+  double eps = 1e-15;
+  /// The precision of the products. Empty: the fastest safe one. float64 is never narrowed.
+  std::optional<at::ScalarType> dtype;
+  /// False keeps to plain ATen.
+  bool fused = true;
+};
+
+/// Pushes the singular values of each matrix in `m`, shaped (..., rows, columns), towards 1.
+/// The result has the shape and dtype of `m`, and carries no gradient.
+at::Tensor orthogonalize(const at::Tensor& m, const NewtonSchulzOptions& options = {});
+
+}  // namespace rankone

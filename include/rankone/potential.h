@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace rankone {
+
+/// Picks the basis of a random potential. Static potentials ignore it.
+struct Draw {
+  int64_t step = 0;   ///< An optimizer counts its steps from 1.
+  int64_t index = 0;  ///< The parameter's position in the optimizer.
+  int64_t block = 0;  ///< Which of the parameter's matrices: its experts, then their parts.
+};
+
+/// One Draw for each matrix of a batch. The steps stay on the device, so that nothing waits for it.
+struct Draws {
+  at::Tensor step;  ///< int64, shaped (batch).
+  std::vector<int64_t> index;
+  std::vector<int64_t> block;
+
+  static Draws single(Draw draw, at::Device device);
+};
+
+/// A norm K on matrices. An optimizer steps against a subgradient of K at its look-ahead.
+/// Matrices are float32 or float64, shaped (out, in), with any strides, and must not be written to.
+class Potential {
+ public:
+  virtual ~Potential() = default;
+
+  virtual std::string name() const = 0;
+
+  /// An exact subgradient of K at the matrix `m`.
+  virtual at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const = 0;
+
+  /// What an optimizer steps against: the subgradient, or a faster approximation of it.
+  virtual at::Tensor direction(const at::Tensor& m, Draw draw = {}) const;
+
+  /// `direction` for each matrix of a (batch, out, in) tensor. Override it to batch the work.
+  virtual at::Tensor directions(const at::Tensor& batch, const Draws& draws) const;
+
+  /// Throws if matrices of this size are refused. A step asks before it changes anything.
+  virtual void check_size(int64_t /*rows*/, int64_t /*columns*/) const {}
+};
+
+/// A potential that is written for batches: `direction` is a batch of one.
+class BatchedPotential : public Potential {
+ public:
+  at::Tensor direction(const at::Tensor& m, Draw draw = {}) const final;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override = 0;
+};
+
+}  // namespace rankone

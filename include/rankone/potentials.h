@@ -1,0 +1,90 @@
+#pragma once
+
+#include <rankone/basis.h>
+#include <rankone/orthogonalize.h>
+#include <rankone/potential.h>
+
+namespace rankone::potentials {
+
+/// sqrt(min(rows, columns)) times the Frobenius norm: normalized SGD.
+class Frobenius final : public BatchedPotential {
+ public:
+  /// `direction` divides by max(the norm, eps).
+  explicit Frobenius(double eps = 1e-15);
+
+  std::string name() const override { return "Frobenius"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+
+  double eps() const { return eps_; }
+
+ private:
+  double eps_;
+};
+
+/// The sum of the entries' magnitudes: Lion.
+class L1 final : public BatchedPotential {
+ public:
+  std::string name() const override { return "L1"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+};
+
+/// The sum of the singular values: Muon. `direction` is Newton-Schulz.
+class Nuclear final : public BatchedPotential {
+ public:
+  explicit Nuclear(NewtonSchulzOptions newton_schulz = {});
+
+  std::string name() const override { return "Nuclear"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+
+  const NewtonSchulzOptions& newton_schulz() const { return newton_schulz_; }
+
+ private:
+  NewtonSchulzOptions newton_schulz_;
+};
+
+/// The sum of the nuclear norms of equal row blocks: SNSU.
+class SplitNuclear final : public BatchedPotential {
+ public:
+  explicit SplitNuclear(int64_t blocks = 2, NewtonSchulzOptions newton_schulz = {});
+
+  std::string name() const override { return "SplitNuclear"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+
+  int64_t blocks() const { return blocks_; }
+  /// Rows that do not divide stay in one block.
+  int64_t blocks_for(int64_t rows) const { return rows % blocks_ == 0 ? blocks_ : 1; }
+  const Nuclear& block_potential() const { return nuclear_; }
+
+ private:
+  int64_t blocks_;
+  Nuclear nuclear_;
+};
+
+/// The sum of the row norms of A^T m, for a random basis A of the longer side: ROBN.
+class RowNorm final : public BatchedPotential {
+ public:
+  /// `direction` divides each row by (its norm + eps). `fused = false` keeps to plain ATen.
+  explicit RowNorm(Basis basis = Basis::Hadamard, int64_t seed = 0, double eps = 0,
+                   bool fused = true);
+
+  std::string name() const override { return "RowNorm"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  void check_size(int64_t rows, int64_t columns) const override;
+
+  Basis basis() const { return basis_; }
+  int64_t seed() const { return seed_; }
+  double eps() const { return eps_; }
+
+ private:
+  Basis basis_;
+  int64_t seed_;
+  double eps_;
+  bool fused_;
+};
+
+}  // namespace rankone::potentials

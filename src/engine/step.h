@@ -1,0 +1,85 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <rankone/potential.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace rankone::engine {
+
+/// How a weight of three or more dimensions is read as matrices.
+enum class Layout : uint8_t {
+  Unset,    ///< Flatten, except that three dimensions are ambiguous and refused.
+  Flatten,  ///< One (first dimension, rest) matrix.
+  Stack,    ///< A matrix in the last two dimensions for each index of the others.
+};
+
+enum class ShapeFactor : uint8_t { None, Original, MatchRmsAdamW, SpectralUnclamped };
+
+/// How one weight, or one part of a fused weight, moves.
+struct Rule {
+  /// Null stands for Adam, which has no potential.
+  std::shared_ptr<const Potential> potential;
+  double lr_ratio = 1;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  ShapeFactor shape_factor = ShapeFactor::None;
+  double adam_eps = 0;
+  bool bias_correction = true;
+
+  bool is_adam() const { return potential == nullptr; }
+};
+
+/// A weight and its state. A slot with no gradient is left alone. The step allocates state that is
+/// undefined, for the caller to keep.
+struct Slot {
+  std::string name;
+  int64_t index = 0;  ///< The position in the optimizer, which keys the random streams.
+  at::Tensor weight;
+  at::Tensor grad;
+  at::Tensor step;           ///< An int64 scalar on the weight's device.
+  at::Tensor momentum;       ///< Shaped like the weight, in state_dtype(weight).
+  at::Tensor second_moment;  ///< The same, where any of the group's rules is Adam.
+};
+
+struct Group {
+  std::vector<Slot> slots;
+  std::vector<Rule> rules;     ///< One, or one for each part of `split`.
+  std::vector<int64_t> split;  ///< The output sizes of a fused weight's parts.
+  Layout layout = Layout::Unset;
+  bool transposed = false;  ///< Stored as (in, out).
+
+  double lr = 0;
+  at::Tensor device_lr;  ///< If defined, a scalar on the weights' device that replaces `lr`.
+  int64_t warmup_steps = 0;
+  std::optional<double> max_grad_norm;
+  bool maximize = false;
+
+  std::optional<bool> fused;  ///< Empty: our kernels where the device has them.
+  bool stochastic_rounding = true;
+  int64_t seed = 0;
+};
+
+/// What torch's GradScaler hands over: float32 scalars, each optional.
+struct LossScale {
+  at::Tensor scale;
+  at::Tensor found_inf;
+};
+
+/// float64 for float64 weights, otherwise float32.
+at::ScalarType state_dtype(const at::Tensor& weight);
+
+/// Throws, naming the parameter, if a weight's shape does not suit the group, or if state that is
+/// defined does not suit its weight. Gradients are not looked at.
+void check_group(const Group& group);
+
+/// One optimizer step. Every group is checked before anything changes.
+void step(std::span<Group> groups, const LossScale& loss_scale = {});
+
+}  // namespace rankone::engine
