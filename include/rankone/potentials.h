@@ -17,6 +17,8 @@ class Frobenius final : public BatchedPotential {
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
 
   double eps() const { return eps_; }
+  /// The Frobenius norm of a direction.
+  static double length(int64_t rows, int64_t columns);
 
  private:
   double eps_;

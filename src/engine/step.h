@@ -10,6 +10,10 @@
 #include <string>
 #include <vector>
 
+namespace rankone::kernels {
+class Backend;
+}
+
 namespace rankone::engine {
 
 /// How a weight of three or more dimensions is read as matrices.
@@ -64,6 +68,9 @@ struct Group {
   std::optional<bool> fused;  ///< Empty: our kernels where the device has them.
   bool stochastic_rounding = true;
   int64_t seed = 0;
+
+  /// Replaces the device's own kernels. This is how the CUDA kernels are tested on a CPU.
+  const kernels::Backend* backend = nullptr;
 };
 
 /// What torch's GradScaler hands over: float32 scalars, each optional.

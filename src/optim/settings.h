@@ -22,16 +22,16 @@ struct RuleSettings {
   double weight_decay = 0;
   double momentum = 0;  ///< normalizedsgd, muon, snsu, robn
   bool nesterov = true;
-  std::array<double, 2> betas{};      ///< lion, lionk, adamw, adam
-  double eps = 0;                     ///< all but lion, lionk and attention
-  int64_t ns_steps = 5;               ///< muon, snsu, attention
+  std::array<double, 2> betas{};  ///< lion, lionk, adamw, adam
+  double eps = 0;                 ///< all but lion, lionk and attention
+  int64_t ns_steps = 5;           ///< muon, snsu, attention
   NewtonSchulzCoefficients ns_coefficients = "jordan";
   std::optional<at::ScalarType> ns_dtype;
-  std::optional<std::string> adjust_lr_fn;  ///< muon, snsu, lionk; empty means "original"
-  int64_t blocks = 2;                       ///< snsu
-  std::string basis = "hadamard";           ///< robn
-  double attention_momentum = 0;            ///< attention
-  bool bias_correction = false;             ///< adam; adamw always corrects
+  std::optional<std::string> adjust_lr_fn;     ///< muon, snsu, lionk; empty means "original"
+  int64_t blocks = 2;                          ///< snsu
+  std::string basis = "hadamard";              ///< robn
+  double attention_momentum = 0;               ///< attention
+  bool bias_correction = false;                ///< adam; adamw always corrects
   std::shared_ptr<const Potential> potential;  ///< lionk
 };
 

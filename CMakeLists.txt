@@ -1,0 +1,139 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(rankone VERSION ${version} LANGUAGES CXX)
+
+option(RANKONE_PYTHON "Build the Python extension" ${SKBUILD})
+option(RANKONE_TESTS "Build the C++ tests" OFF)
+option(RANKONE_WERROR "Fail on warnings and on register spills" OFF)
+option(RANKONE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(RANKONE_TORCH_ROOT "" CACHE PATH "libtorch's folder; by default, that of Python's torch")
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(RANKONE_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT RANKONE_TORCH_ROOT)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE RANKONE_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT RANKONE_TORCH_ROOT)
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install it there, or set "
+                        "RANKONE_TORCH_ROOT to a libtorch folder.")
+  endif()
+endif()
+include(cmake/Torch.cmake)
+rankone_torch_version("${RANKONE_TORCH_ROOT}" RANKONE_TORCH_VERSION)
+if(RANKONE_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "rankone needs torch 2.11 or newer, but found ${RANKONE_TORCH_VERSION}.")
+endif()
+rankone_import_torch("${RANKONE_TORCH_ROOT}")
+
+# What every file of this project is compiled with.
+add_library(rankone_settings INTERFACE)
+target_include_directories(rankone_settings INTERFACE include src)
+target_link_libraries(rankone_settings INTERFACE rankone::torch)
+target_compile_options(rankone_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-Wno-missing-field-initializers>"
+  $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${RANKONE_WERROR}>>:-Werror>)
+if(RANKONE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(rankone STATIC
+  src/bases/basis.cpp
+  src/bases/dense.cpp
+  src/bases/hadamard.cpp
+  src/build_info.cpp
+  src/engine/fused.cpp
+  src/engine/pieces.cpp
+  src/engine/portable.cpp
+  src/engine/rounding.cpp
+  src/engine/step.cpp
+  src/engine/validate.cpp
+  src/kernels/cpu/backend.cpp
+  src/kernels/cpu/isa.cpp
+  src/kernels/cpu/panels.cpp
+  src/kernels/cpu/threads.cpp
+  src/linalg/aten_products.cpp
+  src/linalg/backend.cpp
+  src/linalg/checks.cpp
+  src/linalg/newton_schulz.cpp
+  src/linalg/normalize.cpp
+  src/linalg/random.cpp
+  src/linalg/walsh_hadamard.cpp
+  src/optim/names.cpp
+  src/optim/settings.cpp
+  src/potentials/frobenius.cpp
+  src/potentials/l1.cpp
+  src/potentials/nuclear.cpp
+  src/potentials/potential.cpp
+  src/potentials/row_norm.cpp
+  src/potentials/split_nuclear.cpp)
+add_library(rankone::rankone ALIAS rankone)
+target_compile_features(rankone PUBLIC cxx_std_20)
+target_include_directories(rankone PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:include>)
+find_package(Threads REQUIRED)
+target_link_libraries(rankone PUBLIC rankone::torch
+                              PRIVATE $<BUILD_INTERFACE:rankone_settings> Threads::Threads)
+target_precompile_headers(rankone PRIVATE <ATen/core/Tensor.h> <ATen/ops/empty.h>)
+set_property(SOURCE src/build_info.cpp APPEND
+             PROPERTY COMPILE_DEFINITIONS RANKONE_VERSION="${PROJECT_VERSION}")
+
+# at::parallel_for is a header that needs OpenMP to thread. Link torch's own runtime, since a second
+# one would bring a second pool.
+file(GLOB torch_openmp "${RANKONE_TORCH_ROOT}/lib/libgomp*" "${RANKONE_TORCH_ROOT}/lib/libomp*"
+     "${RANKONE_TORCH_ROOT}/../torch.libs/libgomp*")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "AppleClang")
+  set(openmp_flags -Xpreprocessor -fopenmp)
+else()
+  set(openmp_flags -fopenmp)
+endif()
+set_source_files_properties(src/kernels/cpu/threads.cpp PROPERTIES
+                            COMPILE_OPTIONS "${openmp_flags}" SKIP_PRECOMPILE_HEADERS ON)
+if(torch_openmp AND (APPLE OR CMAKE_CXX_COMPILER_ID STREQUAL "GNU"))
+  target_link_libraries(rankone PRIVATE ${torch_openmp})
+else()
+  target_link_libraries(rankone PRIVATE -fopenmp)
+endif()
+
+include(cmake/CpuLoops.cmake)
+include(cmake/Cuda.cmake)
+
+if(RANKONE_PYTHON)
+  add_subdirectory(src/bindings)
+endif()
+
+# A wheel needs neither the libtorch front end nor the CMake package.
+if(NOT SKBUILD)
+  add_subdirectory(src/optim)
+
+  include(CMakePackageConfigHelpers)
+  set(package_folder lib/cmake/rankone)
+  install(TARGETS rankone EXPORT rankoneTargets ARCHIVE DESTINATION lib)
+  install(DIRECTORY include/ DESTINATION include)
+  install(EXPORT rankoneTargets NAMESPACE rankone:: DESTINATION ${package_folder})
+  configure_package_config_file(cmake/rankoneConfig.cmake.in rankoneConfig.cmake
+                                INSTALL_DESTINATION ${package_folder})
+  write_basic_package_version_file(rankoneConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+  install(FILES cmake/Torch.cmake ${PROJECT_BINARY_DIR}/rankoneConfig.cmake
+                ${PROJECT_BINARY_DIR}/rankoneConfigVersion.cmake DESTINATION ${package_folder})
+endif()
+
+if(RANKONE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

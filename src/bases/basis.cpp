@@ -1,0 +1,67 @@
+#include <ATen/ops/eye.h>
+#include <rankone/basis.h>
+
+#include <array>
+
+#include "bases/bases.h"
+#include "kernels/random.h"
+#include "linalg/plain_math.h"
+#include "linalg/random.h"
+
+namespace rankone {
+namespace {
+
+constexpr std::array<std::string_view, 3> kNames{"hadamard", "gaussian", "haar"};
+
+}  // namespace
+
+Basis basis_from_name(std::string_view name) {
+  const auto* found = std::ranges::find(kNames, name);
+  TORCH_CHECK_VALUE(found != kNames.end(),
+                    "basis must be 'hadamard', 'gaussian' or 'haar', but got '", name, "'");
+  return static_cast<Basis>(found - kNames.begin());
+}
+
+std::string_view basis_name(Basis basis) { return kNames.at(static_cast<size_t>(basis)); }
+
+at::Tensor draw_basis(Basis basis, int64_t size, int64_t seed, Draw draw,
+                      const at::TensorOptions& options) {
+  TORCH_CHECK_VALUE(size > 0, "a basis needs a size of at least 1, but got ", size);
+  bases::check_dense_size(basis, size);
+  const linalg::PlainMathGuard guard;
+  const at::ScalarType dtype = options.dtype().toScalarType();
+  const at::Tensor keys = bases::keys(seed, Draws::single(draw, options.device()));
+  return bases::dense(basis, size, keys, linalg::math_dtype(dtype), true).squeeze(0).to(dtype);
+}
+
+namespace bases {
+
+std::vector<int64_t> streams(int64_t seed, const Draws& draws) {
+  std::vector<int64_t> result(draws.index.size());
+  for (size_t i = 0; i < result.size(); ++i) {
+    result[i] = kernels::stream_of(kernels::Purpose::Basis, seed, draws.index[i], draws.block[i]);
+  }
+  return result;
+}
+
+at::Tensor keys(int64_t seed, const Draws& draws) {
+  return linalg::keys_of(streams(seed, draws), draws.step);
+}
+
+at::Tensor dense(Basis basis, int64_t size, const at::Tensor& keys, at::ScalarType dtype,
+                 bool fused) {
+  if (basis == Basis::Gaussian) return gaussian(size, keys, dtype, fused);
+  if (basis == Basis::Haar) return haar(size, keys, dtype);
+  at::Tensor matrices = at::eye(size, keys.options().dtype(dtype)).repeat({keys.size(0), 1, 1});
+  hadamard_back_(matrices, keys);
+  return matrices;
+}
+
+void check_dense_size(Basis basis, int64_t size) {
+  TORCH_CHECK_VALUE(size <= kMaxDenseBasisSize, "a stored '", basis_name(basis),
+                    "' basis has a side of at most ", kMaxDenseBasisSize, ", but this one needs ",
+                    size, "; an optimizer with basis='hadamard' stores none and takes any size");
+}
+
+}  // namespace bases
+}  // namespace rankone

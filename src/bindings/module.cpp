@@ -1,0 +1,121 @@
+#include <pybind11/stl.h>
+#include <rankone/basis.h>
+#include <rankone/build_info.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "bases/bases.h"
+#include "bindings/settings.h"
+#include "optim/names.h"
+#include "potentials/matrix.h"
+
+namespace rankone::bindings {
+namespace {
+
+at::Tensor tensor_or_undefined(py::handle value) {
+  return value.is_none() ? at::Tensor() : py::cast<at::Tensor>(value);
+}
+
+/// From (settings, rules, slots).
+engine::Group group_from(py::handle description) {
+  const auto parts = py::cast<py::tuple>(description);
+  engine::Group group = read_group(parts[0], parts[1]);
+  group.slots.reserve(py::len(parts[2]));
+  for (const py::handle item : parts[2]) {
+    const auto slot = py::cast<py::tuple>(item);
+    const auto weight = py::cast<at::Tensor>(slot[2]);
+    group.slots.push_back({.name = py::cast<std::string>(slot[0]),
+                           .index = py::cast<int64_t>(slot[1]),
+                           .weight = weight,
+                           .grad = weight.grad(),
+                           .step = tensor_or_undefined(slot[3]),
+                           .momentum = tensor_or_undefined(slot[4]),
+                           .second_moment = tensor_or_undefined(slot[5])});
+  }
+  return group;
+}
+
+py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handle found_inf) {
+  std::vector<engine::Group> groups;
+  for (const py::handle description : descriptions) groups.push_back(group_from(description));
+  std::vector<const engine::Slot*> stateless;
+  for (const engine::Group& group : groups) {
+    for (const engine::Slot& slot : group.slots) {
+      if (!slot.step.defined()) stateless.push_back(&slot);
+    }
+  }
+  const engine::LossScale scale{tensor_or_undefined(grad_scale), tensor_or_undefined(found_inf)};
+  {
+    const py::gil_scoped_release release;
+    engine::step(groups, scale);
+  }
+  py::list created;
+  for (const engine::Slot* slot : stateless) {
+    if (slot->step.defined()) {
+      created.append(py::make_tuple(slot->index, slot->step, slot->momentum, slot->second_moment));
+    }
+  }
+  return created;
+}
+
+std::string_view role_name(std::string_view name) {
+  constexpr std::array kNames{"other", "embedding",       "head",   "norm_or_bias", "query",
+                              "key",   "query_key_value", "experts"};
+  return kNames.at(static_cast<size_t>(optim::role_of_name(name)));
+}
+
+at::Tensor hadamard(const at::Tensor& x, int64_t seed, int64_t step, int64_t index, int64_t block,
+                    bool inverse) {
+  potentials::check_matrix(x, "hadamard");
+  const at::Tensor keys = bases::keys(seed, Draws::single({step, index, block}, x.device()));
+  const at::Tensor batch = x.detach().clone(at::MemoryFormat::Contiguous).unsqueeze(0);
+  (inverse ? bases::hadamard_back_ : bases::hadamard_forward_)(batch, keys);
+  return batch.squeeze(0);
+}
+
+py::dict build_info_dict() {
+  using namespace py::literals;
+  const BuildInfo info = build_info();
+  return py::dict("version"_a = info.version, "torch"_a = info.torch_version, "isa"_a = info.isa,
+                  "threads"_a = info.threads,
+                  "cuda"_a = info.cuda.empty() ? std::nullopt : std::optional(info.cuda));
+}
+
+void define(py::module_& module) {
+  using namespace py::literals;
+  // Gives c10's errors their Python types, whichever pybind11 torch itself was built with.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
+
+  module.def("step", step, "groups"_a, "grad_scale"_a, "found_inf"_a);
+  module.def(
+      "check_group", [](py::handle group) { engine::check_group(group_from(group)); }, "group"_a);
+  module.def("role_of_name", role_name, "name"_a);
+  module.def(
+      "orthogonalize",
+      [](const at::Tensor& m, const py::dict& settings) {
+        const NewtonSchulzOptions options = read_newton_schulz(settings);
+        const py::gil_scoped_release release;
+        return orthogonalize(m, options);
+      },
+      "m"_a, "settings"_a);
+  module.def(
+      "draw_basis",
+      [](std::string_view basis, int64_t size, int64_t seed, int64_t step, int64_t index,
+         int64_t block, at::ScalarType dtype, at::Device device) {
+        return draw_basis(basis_from_name(basis), size, seed, {step, index, block},
+                          at::TensorOptions(dtype).device(device));
+      },
+      "basis"_a, "size"_a, "seed"_a, "step"_a, "index"_a, "block"_a, "dtype"_a, "device"_a);
+  module.def("hadamard", hadamard, "x"_a, "seed"_a, "step"_a, "index"_a, "block"_a, "inverse"_a);
+  module.def("build_info", build_info_dict);
+}
+
+}  // namespace
+}  // namespace rankone::bindings
+
+PYBIND11_MODULE(_C, module) { rankone::bindings::define(module); }

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "engine/step.h"
+#include "optim/settings.h"
+
+// Reads Python's dicts of settings. A value of the wrong type raises a TypeError with its key.
+namespace rankone::bindings {
+
+/// From ns_steps, ns_coefficients, eps, ns_dtype and fused.
+NewtonSchulzOptions read_newton_schulz(const py::dict& settings);
+
+/// A group with no slots.
+engine::Group read_group(const py::dict& settings, const py::sequence& rules);
+
+}  // namespace rankone::bindings

@@ -1,0 +1,213 @@
+#include <rankone/potentials.h>
+
+#include <cmath>
+
+#include "engine/paths.h"
+#include "kernels/random.h"
+#include "linalg/backend.h"
+#include "linalg/newton_schulz.h"
+
+namespace rankone::engine {
+namespace {
+
+using kernels::Pass;
+
+template <class T>
+const T* data_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? static_cast<const T*>(tensor.const_data_ptr()) : nullptr;
+}
+
+kernels::PassArguments arguments_of(const Job& job) {
+  const Rule& rule = job.rule;
+  return {.weight_dtype = linalg::kernel_dtype(job.first_slot().weight.scalar_type()),
+          .grad_dtype = linalg::kernel_dtype(job.first_slot().grad.scalar_type()),
+          .packed_dtype = linalg::kernel_dtype(job.first_slot().momentum.scalar_type()),
+          .stochastic_rounding = job.group.stochastic_rounding,
+          .maximize = job.group.maximize,
+          .lr = job.group.lr,
+          .lr_ratio = rule.lr_ratio,
+          .weight_decay = rule.weight_decay,
+          .beta1 = rule.beta1,
+          .beta2 = rule.beta2,
+          .adam_eps = rule.adam_eps,
+          .bias_correction = rule.is_adam() && rule.bias_correction,
+          .log_beta1 = std::log(rule.beta1),
+          .log_beta2 = std::log(rule.beta2),
+          .warmup_steps = job.group.warmup_steps,
+          .device_lr = data_or_null<void>(job.device_lr),
+          .loss_scale = data_or_null<float>(job.loss_scale.scale),
+          .found_inf = data_or_null<float>(job.loss_scale.found_inf),
+          .grad_scalings = nullptr,
+          .look_ahead_scalings = nullptr,
+          .packed = nullptr};
+}
+
+/// Runs a job's batches through a backend's passes, with scratch memory that they all reuse.
+class FusedStep {
+ public:
+  FusedStep(Job& job, const kernels::Backend& backend)
+      : job_(job),
+        backend_(backend),
+        state_dtype_(job.first_slot().momentum.scalar_type()),
+        device_(job.first_slot().weight.device()) {}
+
+  void run() {
+    using namespace potentials;
+    const Potential* potential = job_.rule.potential.get();
+    if (is_elementwise(job_.rule)) {
+      begin(job_.pieces);
+      run_pass(job_.rule.is_adam() ? Pass::AdamStep : Pass::SignStep);
+    } else if (const auto* frobenius = dynamic_cast<const Frobenius*>(potential)) {
+      scaled_steps(*frobenius);
+    } else if (const auto* nuclear = dynamic_cast<const Nuclear*>(potential)) {
+      newton_schulz_steps(nuclear->newton_schulz(), nullptr);
+    } else if (const auto* split = dynamic_cast<const SplitNuclear*>(potential)) {
+      newton_schulz_steps(split->block_potential().newton_schulz(), split);
+    } else {
+      packed_steps(dynamic_cast<const RowNorm*>(potential));
+    }
+  }
+
+ private:
+  std::vector<std::span<const Piece>> batches(std::span<Piece> pieces, int64_t copies) const {
+    const auto preferred = backend_.batch_bytes() / static_cast<int64_t>(elementSize(state_dtype_));
+    return batches_of(pieces, std::min(preferred, job_.most_elements(copies)));
+  }
+
+  /// Points the following passes at these pieces, and measures their gradients for clipping.
+  void begin(std::span<const Piece> pieces) {
+    arguments_ = arguments_of(job_);
+    blocks_.clear();
+    for (const Piece& stored : pieces) {
+      const Piece piece = stored.flattened();
+      const Slot& slot = *piece.slot;
+      blocks_.push_back({
+          .weight = slot.weight.mutable_data_ptr(),
+          .grad = slot.grad.const_data_ptr(),
+          .momentum = slot.momentum.mutable_data_ptr(),
+          .second_moment = job_.rule.is_adam() ? slot.second_moment.mutable_data_ptr() : nullptr,
+          .steps_done = slot.step.const_data_ptr<int64_t>(),
+          .offset = piece.offset,
+          .rows = piece.rows,
+          .columns = piece.columns,
+          .pitch = piece.pitch,
+          .rounding_stream =
+              kernels::stream_of(kernels::Purpose::Rounding, job_.group.seed, slot.index, 0),
+          .shape_factor = piece.shape_factor,
+      });
+    }
+    if (const auto most = job_.group.max_grad_norm) {
+      arguments_.grad_scalings = measure(Pass::MeasureGrad, {*most, *most}, clips_);
+    }
+  }
+
+  const kernels::Scaling* measure(Pass pass, kernels::NormGoal goal, linalg::Scratch& memory) {
+    auto* scalings = static_cast<kernels::Scaling*>(
+        memory.take(std::ssize(blocks_) * int64_t{sizeof(kernels::Scaling)}));
+    backend_.measure(pass, blocks_, arguments_, goal, scalings, workspace_);
+    return scalings;
+  }
+
+  void run_pass(Pass pass) { backend_.run(pass, blocks_, arguments_); }
+
+  void run_pass(Pass pass, const at::Tensor& packed) {
+    arguments_.packed = packed.mutable_data_ptr();
+    arguments_.packed_dtype = linalg::kernel_dtype(packed.scalar_type());
+    run_pass(pass);
+  }
+
+  at::Tensor look_ahead(std::span<const Piece> batch, at::ScalarType dtype) {
+    at::Tensor packed = packed_.tensor({std::ssize(batch), batch[0].rows, batch[0].columns}, dtype);
+    // A step that overflowed writes nothing, and a potential should not be shown stale memory.
+    if (job_.loss_scale.found_inf.defined()) packed.zero_();
+    run_pass(Pass::LookAhead, packed);
+    return packed;
+  }
+
+  void scaled_steps(const potentials::Frobenius& frobenius) {
+    for (const std::span<const Piece> batch : batches(job_.pieces, 1)) {
+      begin(batch);
+      const double length = potentials::Frobenius::length(batch[0].rows, batch[0].columns);
+      arguments_.look_ahead_scalings =
+          measure(Pass::MeasureLookAhead, {length, frobenius.eps()}, norms_);
+      run_pass(Pass::ScaledStep);
+    }
+  }
+
+  /// The norm comes first, so that the look-ahead is packed already normalized and narrowed.
+  void newton_schulz_steps(const NewtonSchulzOptions& options,
+                           const potentials::SplitNuclear* split) {
+    std::vector<Piece> pieces;
+    for (const Piece& piece : job_.pieces) {
+      const int64_t outputs = job_.group.transposed ? piece.columns : piece.rows;
+      const int64_t height = split == nullptr ? outputs : outputs / split->blocks_for(outputs);
+      for (int64_t first = 0; first < outputs; first += height) {
+        pieces.push_back(piece.outputs(first, height, job_.group.transposed));
+      }
+    }
+    const at::Tensor& weight = job_.first_slot().weight;
+    const auto dtype_for = [&](int64_t side) {
+      return linalg::iteration_dtype(options, weight, side);
+    };
+    // Five arrays at most, counted in the state's dtype.
+    const auto copies = kernels::ceil_div(5 * static_cast<int64_t>(elementSize(dtype_for(1))),
+                                          static_cast<int64_t>(elementSize(state_dtype_)));
+    for (const std::span<const Piece> batch : batches(pieces, copies)) {
+      begin(batch);
+      arguments_.look_ahead_scalings = measure(Pass::MeasureLookAhead, {1, options.eps}, norms_);
+      at::Tensor packed = look_ahead(batch, dtype_for(std::min(batch[0].rows, batch[0].columns)));
+      run_pass(Pass::Apply, linalg::iterate(std::move(packed), options, workspace_));
+    }
+  }
+
+  bool normalize_hadamard_rows(const potentials::RowNorm& row_norm, std::span<const Piece> batch,
+                               const at::Tensor& packed) {
+    std::vector<kernels::KeySource> keys;
+    for (const Piece& piece : batch) {
+      const int64_t stream = kernels::stream_of(kernels::Purpose::Basis, row_norm.seed(),
+                                                piece.slot->index, piece.block);
+      // The stored count is one behind the step being taken.
+      keys.push_back({piece.slot->step.const_data_ptr<int64_t>(), stream + 1});
+    }
+    return backend_.normalize_hadamard_rows(linalg::tall_batch(packed, job_.group.transposed), keys,
+                                            row_norm.eps(), workspace_);
+  }
+
+  /// Any potential: only the passes around it are fused.
+  void packed_steps(const potentials::RowNorm* row_norm) {
+    const bool is_hadamard = row_norm != nullptr && row_norm->basis() == Basis::Hadamard;
+    for (const std::span<const Piece> batch : batches(job_.pieces, 2)) {
+      begin(batch);
+      const at::Tensor packed = look_ahead(batch, state_dtype_);
+      if (!is_hadamard || !normalize_hadamard_rows(*row_norm, batch, packed)) {
+        // Half of the cap holds the batch, and half the potential's temporaries.
+        const int64_t at_once =
+            std::max<int64_t>(1, job_.most_elements(2 * kLiveCopies) / batch[0].elements());
+        for (int64_t first = 0; first < std::ssize(batch); first += at_once) {
+          const at::Tensor some = packed.slice(0, first, first + at_once);
+          const at::Tensor result =
+              directions_of(job_, some, draws_of(batch.subspan(first, some.size(0))));
+          some.copy_(result.is_alias_of(some) ? result.clone() : result);
+        }
+      }
+      run_pass(Pass::Apply, packed);
+    }
+  }
+
+  Job& job_;
+  const kernels::Backend& backend_;
+  at::ScalarType state_dtype_;
+  at::Device device_;
+  kernels::PassArguments arguments_{};
+  std::vector<kernels::Block> blocks_;
+  linalg::Scratch packed_{device_};
+  linalg::Scratch workspace_{device_};
+  linalg::Scratch clips_{device_};
+  linalg::Scratch norms_{device_};
+};
+
+}  // namespace
+
+void run_fused(Job job, const kernels::Backend& backend) { FusedStep(job, backend).run(); }
+
+}  // namespace rankone::engine

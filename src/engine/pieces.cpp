@@ -1,0 +1,119 @@
+#include "engine/pieces.h"
+
+#include <ATen/ops/stack.h>
+#include <c10/util/accumulate.h>
+#include <rankone/potentials.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace rankone::engine {
+namespace {
+
+constexpr int64_t kScratchCapBytes = int64_t{256} << 20;
+
+double shape_factor(ShapeFactor kind, double outputs, double inputs) {
+  switch (kind) {
+    case ShapeFactor::Original:
+      return std::sqrt(std::max(1.0, outputs / inputs));
+    case ShapeFactor::MatchRmsAdamW:
+      return 0.2 * std::sqrt(std::max(outputs, inputs));
+    case ShapeFactor::SpectralUnclamped:
+      return std::sqrt(outputs / inputs);
+    default:
+      return 1;
+  }
+}
+
+}  // namespace
+
+Stacking stacking_of(const at::Tensor& weight, Layout layout) {
+  const at::IntArrayRef sizes = weight.sizes();
+  if (sizes.empty()) return {1, 1, 1};
+  if (layout == Layout::Stack && sizes.size() > 2) {
+    return {c10::multiply_integers(sizes.slice(0, sizes.size() - 2)), weight.size(-2),
+            weight.size(-1)};
+  }
+  return {1, sizes[0], c10::multiply_integers(sizes.slice(1))};
+}
+
+bool is_elementwise(const Rule& rule) {
+  return rule.is_adam() || dynamic_cast<const potentials::L1*>(rule.potential.get()) != nullptr;
+}
+
+Piece Piece::flattened() const {
+  return is_dense() ? Piece{slot, offset, 1, elements(), elements(), block, shape_factor} : *this;
+}
+
+Piece Piece::outputs(int64_t first, int64_t count, bool transposed) const {
+  Piece part = *this;
+  part.offset += transposed ? first : first * pitch;
+  (transposed ? part.columns : part.rows) = count;
+  return part;
+}
+
+at::Tensor Piece::view(const at::Tensor& whole) const {
+  return whole.as_strided({rows, columns}, {pitch, 1}, whole.storage_offset() + offset);
+}
+
+void append_pieces(const Slot& slot, const Group& group, size_t rule, std::vector<Piece>& pieces) {
+  const auto [count, rows, columns] = stacking_of(slot.weight, group.layout);
+  const int64_t outputs = group.transposed ? columns : rows;
+  const int64_t inputs = group.transposed ? rows : columns;
+  const auto parts = group.split.empty() ? std::span(&outputs, 1) : std::span(group.split);
+  int64_t block = 0;
+  for (int64_t matrix = 0; matrix < count; ++matrix) {
+    const Piece whole{&slot, matrix * rows * columns, rows, columns, columns, 0, 1};
+    int64_t first = 0;
+    for (size_t part = 0; part < parts.size(); first += parts[part++], ++block) {
+      Piece piece = whole.outputs(first, parts[part], group.transposed);
+      if (piece.elements() == 0 || (group.rules.size() > 1 && part != rule)) continue;
+      piece.block = block;
+      piece.shape_factor =
+          shape_factor(group.rules[rule].shape_factor, static_cast<double>(parts[part]),
+                       static_cast<double>(inputs));
+      pieces.push_back(piece);
+    }
+  }
+}
+
+std::vector<std::span<const Piece>> batches_of(std::span<Piece> pieces, int64_t most_elements) {
+  const auto shape = [](const Piece& piece) { return std::pair(piece.rows, piece.columns); };
+  // Largest first, so that scratch memory is allocated once.
+  std::ranges::stable_sort(pieces, std::greater{}, [&](const Piece& piece) {
+    return std::pair(piece.elements(), piece.rows);
+  });
+  std::vector<std::span<const Piece>> batches;
+  while (!pieces.empty()) {
+    const auto other = std::ranges::find_if(
+        pieces, [&](const Piece& piece) { return shape(piece) != shape(pieces.front()); });
+    const int64_t alike = other - pieces.begin();
+    const int64_t most = std::max<int64_t>(1, most_elements / pieces.front().elements());
+    // Equal batches: a last one of a single matrix would leave most of a device idle.
+    const int64_t count = (alike + most - 1) / most;
+    for (int64_t i = 0; i < count; ++i) {
+      batches.emplace_back(pieces.begin() + (alike * i / count),
+                           pieces.begin() + (alike * (i + 1) / count));
+    }
+    pieces = pieces.subspan(alike);
+  }
+  return batches;
+}
+
+Draws draws_of(std::span<const Piece> pieces) {
+  Draws draws;
+  std::vector<at::Tensor> steps;
+  for (const Piece& piece : pieces) {
+    steps.push_back(piece.slot->step);
+    draws.index.push_back(piece.slot->index);
+    draws.block.push_back(piece.block);
+  }
+  draws.step = at::stack(steps).add_(1);
+  return draws;
+}
+
+int64_t Job::most_elements(int64_t copies) const {
+  return kScratchCapBytes / copies / static_cast<int64_t>(first_slot().momentum.element_size());
+}
+
+}  // namespace rankone::engine

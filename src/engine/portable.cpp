@@ -1,0 +1,143 @@
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/hardshrink.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+
+#include <cmath>
+
+#include "engine/paths.h"
+#include "engine/rounding.h"
+#include "linalg/normalize.h"
+
+namespace rankone::engine {
+namespace {
+
+/// One step on pieces of one shape. Values that differ between pieces are (count, 1, 1) tensors.
+class BatchStep {
+ public:
+  BatchStep(const Job& job, std::span<const Piece> pieces)
+      : job_(job),
+        pieces_(pieces),
+        options_(job.first_slot().momentum.options()),
+        draws_(draws_of(pieces)),
+        step_(draws_.step.to(options_).view({-1, 1, 1})) {
+    if (job.loss_scale.found_inf.defined()) skip_ = job.loss_scale.found_inf.ne(0);
+  }
+
+  void run() const { apply(job_.rule.is_adam() ? adam_direction() : potential_direction()); }
+
+ private:
+  std::vector<at::Tensor> views(at::Tensor Slot::* array) const {
+    std::vector<at::Tensor> result;
+    result.reserve(pieces_.size());
+    for (const Piece& piece : pieces_) result.push_back(piece.view(piece.slot->*array));
+    return result;
+  }
+
+  at::Tensor gather(at::Tensor Slot::* array) const { return at::stack(views(array)).to(options_); }
+
+  void scatter(at::Tensor values, at::Tensor Slot::* array) const {
+    const std::vector<at::Tensor> targets = views(array);
+    values = values.to(targets.front().scalar_type());
+    if (skip_.defined()) values = at::where(skip_, at::stack(targets), values);
+    at::_foreach_copy_(targets, values.unbind());
+  }
+
+  /// A momentum that has decayed into denormals would slow every later step.
+  void scatter_state(at::Tensor& values, at::Tensor Slot::* array) const {
+    at::hardshrink_out(values, values, linalg::smallest_normal(values));
+    scatter(values, array);
+  }
+
+  at::Tensor gradient() const {
+    at::Tensor grad = gather(&Slot::grad);
+    if (skip_.defined()) grad.masked_fill_(skip_, 0);
+    if (job_.loss_scale.scale.defined()) grad.div_(job_.loss_scale.scale);
+    if (job_.group.maximize) grad.neg_();
+    if (const auto most = job_.group.max_grad_norm) {
+      return linalg::normalize_matrices(grad, *most).mul_(*most);
+    }
+    return grad;
+  }
+
+  at::Tensor look_ahead() const {
+    const Rule& rule = job_.rule;
+    const at::Tensor grad = gradient();
+    at::Tensor momentum = gather(&Slot::momentum);
+    at::Tensor ahead = momentum.mul(rule.beta1).add_(grad, 1 - rule.beta1);
+    momentum.mul_(rule.beta2).add_(grad, 1 - rule.beta2);
+    scatter_state(momentum, &Slot::momentum);
+    return ahead;
+  }
+
+  at::Tensor potential_direction() const { return directions_of(job_, look_ahead(), draws_); }
+
+  /// 1 - beta^step
+  at::Tensor bias(double beta) const { return step_.mul(std::log(beta)).expm1_().neg_(); }
+
+  at::Tensor adam_direction() const {
+    const Rule& rule = job_.rule;
+    const at::Tensor grad = gradient();
+    at::Tensor first = gather(&Slot::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
+    scatter_state(first, &Slot::momentum);
+    at::Tensor second =
+        gather(&Slot::second_moment).mul_(rule.beta2).addcmul_(grad, grad, 1 - rule.beta2);
+    scatter_state(second, &Slot::second_moment);
+    if (rule.bias_correction) {
+      first.div_(bias(rule.beta1));
+      second.div_(bias(rule.beta2));
+    }
+    return first.div_(second.sqrt_().add_(rule.adam_eps));
+  }
+
+  at::Tensor learning_rate() const {
+    const Group& group = job_.group;
+    at::Tensor lr = job_.device_lr.defined() ? job_.device_lr : at::full({}, group.lr, options_);
+    lr = lr.mul(job_.rule.lr_ratio);
+    if (group.warmup_steps == 0) return lr;
+    return step_.div(group.warmup_steps).clamp_max_(1).mul_(lr);
+  }
+
+  void apply(at::Tensor direction) const {
+    const at::Tensor lr = learning_rate();
+    const at::Tensor weights = gather(&Slot::weight);
+    // Pieces of one shape have one shape factor. Decay and step are summed first, so that the
+    // weight is rounded once.
+    direction = direction.mul(lr.mul(pieces_.front().shape_factor));
+    if (job_.rule.weight_decay != 0) direction.addcmul_(weights, lr.mul(job_.rule.weight_decay));
+    weights.sub_(direction);
+    direction.reset();
+    if (job_.group.stochastic_rounding && job_.first_slot().weight.element_size() == 2) {
+      round_randomly_(weights, pieces_, draws_.step, job_.group.seed);
+    }
+    scatter(weights, &Slot::weight);
+  }
+
+  const Job& job_;
+  std::span<const Piece> pieces_;
+  at::TensorOptions options_;
+  Draws draws_;
+  at::Tensor step_;
+  at::Tensor skip_;
+};
+
+}  // namespace
+
+at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& draws) {
+  const at::Tensor batch = job.group.transposed ? stored.mT() : stored;
+  const at::Tensor result = job.rule.potential->directions(batch, draws);
+  TORCH_CHECK_VALUE(result.sizes() == batch.sizes(), job.rule.potential->name(),
+                    " must return directions of shape ", batch.sizes(), ", but returned ",
+                    result.sizes());
+  return (job.group.transposed ? result.mT() : result).to(stored.options());
+}
+
+void run_portable(Job job) {
+  for (const std::span<const Piece> batch :
+       batches_of(job.pieces, job.most_elements(kLiveCopies))) {
+    BatchStep(job, batch).run();
+  }
+}
+
+}  // namespace rankone::engine

@@ -1,0 +1,134 @@
+#include "engine/validate.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/pieces.h"
+#include "linalg/backend.h"
+#include "linalg/checks.h"
+#include "linalg/plain_math.h"
+
+namespace rankone::engine {
+namespace {
+
+void check_shape(const Slot& slot, const Group& group) {
+  const at::Tensor& weight = slot.weight;
+  const bool needs_matrices = !std::ranges::all_of(group.rules, is_elementwise);
+  TORCH_CHECK_VALUE(weight.dim() != 3 || group.layout != Layout::Unset || !needs_matrices,
+                    "parameter ", slot.name, " has shape ", weight.sizes(),
+                    ", so its group needs layout='flatten' (a convolution) or layout='stack' "
+                    "(separate matrices), or rule='adamw'");
+  const auto [count, rows, columns] = stacking_of(weight, group.layout);
+  const int64_t outputs = group.transposed ? columns : rows;
+  const int64_t inputs = group.transposed ? rows : columns;
+  const int64_t total = std::reduce(group.split.begin(), group.split.end());
+  TORCH_CHECK_VALUE(group.split.empty() || total == outputs, "split ", at::IntArrayRef(group.split),
+                    " adds up to ", total, ", but parameter ", slot.name, " of shape ",
+                    weight.sizes(), " has ", outputs, " outputs");
+
+  for (size_t part = 0; part < std::max<size_t>(1, group.split.size()); ++part) {
+    const Rule& rule = group.rules[group.rules.size() > 1 ? part : 0];
+    try {
+      if (rule.potential) {
+        rule.potential->check_size(group.split.empty() ? outputs : group.split[part], inputs);
+      }
+    } catch (const c10::ValueError& error) {
+      TORCH_CHECK_VALUE(false, "parameter ", slot.name, " of shape ", weight.sizes(), ": ",
+                        error.msg());
+    }
+  }
+}
+
+void check_writable(const at::Tensor& tensor, std::string_view what, const Slot& slot) {
+  TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, what, slot.name,
+                    " must own its elements, but is expanded, with strides ", tensor.strides());
+  TORCH_CHECK_VALUE(!tensor.is_inference(), what, slot.name,
+                    " was made under inference mode, so it cannot be updated");
+}
+
+void check_state(const at::Tensor& state, std::string_view what, const Slot& slot,
+                 at::IntArrayRef sizes, at::ScalarType dtype) {
+  TORCH_CHECK_VALUE(state.defined(), what, slot.name, " is missing from its state");
+  TORCH_CHECK_VALUE(state.sizes() == sizes && state.scalar_type() == dtype &&
+                        state.device() == slot.weight.device() && state.layout() == at::kStrided &&
+                        !state.key_set().has(c10::DispatchKey::Python),
+                    what, slot.name, " must be a dense ", dtype, " tensor of shape ", sizes, " on ",
+                    slot.weight.device(), ", but is ", state.toString(), " of shape ",
+                    state.sizes(), " on ", state.device());
+  check_writable(state, what, slot);
+}
+
+void check_slot(const Slot& slot, const Group& group) {
+  const at::Tensor& weight = slot.weight;
+  linalg::check_supported(weight, "parameter ", slot.name);
+  check_writable(weight, "parameter ", slot);
+  check_shape(slot, group);
+  if (!slot.step.defined() && !slot.momentum.defined() && !slot.second_moment.defined()) return;
+  check_state(slot.step, "the step count of parameter ", slot, {}, at::kLong);
+  check_state(slot.momentum, "the momentum of parameter ", slot, weight.sizes(),
+              state_dtype(weight));
+  if (uses_adam(group)) {
+    check_state(slot.second_moment, "the second moment of parameter ", slot, weight.sizes(),
+                state_dtype(weight));
+  }
+}
+
+void check_rules(const Group& group) {
+  TORCH_CHECK_VALUE(
+      group.rules.size() == 1 || (!group.rules.empty() && group.rules.size() == group.split.size()),
+      "rule must be one name, or one for each part of split, but got ", group.rules.size(),
+      " names for split ", at::IntArrayRef(group.split));
+  TORCH_CHECK_VALUE(std::ranges::all_of(group.split, [](int64_t size) { return size > 0; }),
+                    "split must hold positive sizes, but got ", at::IntArrayRef(group.split));
+}
+
+}  // namespace
+
+at::ScalarType state_dtype(const at::Tensor& weight) {
+  return linalg::math_dtype(weight.scalar_type());
+}
+
+bool uses_adam(const Group& group) { return std::ranges::any_of(group.rules, &Rule::is_adam); }
+
+const kernels::Backend* backend_of(const Group& group, at::Device device) {
+  if (group.fused == false) return nullptr;
+  if (group.backend != nullptr) return group.backend;
+  const c10::DeviceGuard guard(device);
+  return linalg::backend_for(device);
+}
+
+void check_group(const Group& group) {
+  check_rules(group);
+  for (const Slot& slot : group.slots) {
+    // A frozen weight may be anything, such as the integers of a quantized model.
+    if (slot.weight.requires_grad() || slot.weight.is_floating_point() || slot.step.defined()) {
+      check_slot(slot, group);
+    }
+  }
+}
+
+void check_step(const Group& group) {
+  check_rules(group);
+  std::optional<at::Device> checked_device;
+  for (const Slot& slot : group.slots) {
+    if (!slot.grad.defined()) continue;
+    check_slot(slot, group);
+    linalg::check_supported(slot.grad, "the gradient of parameter ", slot.name);
+    const at::Device device = slot.weight.device();
+    TORCH_CHECK_VALUE(slot.grad.sizes() == slot.weight.sizes() && slot.grad.device() == device,
+                      "the gradient of parameter ", slot.name, " must have shape ",
+                      slot.weight.sizes(), " on ", device, ", but has shape ", slot.grad.sizes(),
+                      " on ", slot.grad.device());
+    if (group.fused == true && device != checked_device) {
+      TORCH_CHECK_VALUE(backend_of(group, device) != nullptr, "fused=True, but parameter ",
+                        slot.name, " is on ", device,
+                        ", for which this build of rankone has no kernels; pass fused=None");
+      checked_device = device;
+    }
+  }
+}
+
+}  // namespace rankone::engine

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/norm.h"
+#include "kernels/passes.h"
+
+namespace rankone::kernels {
+
+/// Lends memory on the kernels' device, aligned to a cache line, until the next request.
+class Workspace {
+ public:
+  virtual ~Workspace() = default;
+  virtual void* take(int64_t bytes) = 0;
+};
+
+/// Contiguous float32 or float64 matrices, which the kernels see with the long side as rows.
+struct TallBatch {
+  void* data;
+  Dtype dtype;
+  int64_t count;
+  int64_t rows;
+  int64_t columns;
+  bool transposed;  ///< Stored as (columns, rows).
+};
+
+/// The key is key_of(stream, *step), with the step read on the device.
+struct KeySource {
+  const int64_t* step;
+  int64_t stream;
+};
+
+/// The kernels of one kind of device. Results do not depend on threads or on what shares a call.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// How many bytes of float matrices are best handled between one pass and the next.
+  virtual int64_t batch_bytes() const = 0;
+
+  virtual void run(Pass pass, std::span<const Block> blocks,
+                   const PassArguments& arguments) const = 0;
+
+  /// Runs a measuring pass, and writes a Scaling for each block.
+  virtual void measure(Pass pass, std::span<const Block> blocks, const PassArguments& arguments,
+                       NormGoal goal, Scaling* scalings, Workspace& workspace) const = 0;
+
+  /// Replaces each matrix N by A Y, where Y is A^T N with its rows normalized. Returns false, and
+  /// changes nothing, for a shape that the kernel does not take.
+  virtual bool normalize_hadamard_rows(const TallBatch& batch, std::span<const KeySource> keys,
+                                       double eps, Workspace& workspace) const = 0;
+};
+
+const Backend& cpu_backend();
+
+/// Null if the current CUDA device cannot run the kernels. Defined only in a CUDA build.
+const Backend* cuda_backend();
+
+}  // namespace rankone::kernels

@@ -1,0 +1,122 @@
+#include "kernels/backend.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/cpu/isa.h"
+#include "kernels/cpu/panels.h"
+#include "kernels/cpu/threads.h"
+
+namespace rankone::kernels {
+namespace cpu {
+namespace {
+
+/// Norms are summed chunk by chunk in a fixed order, whatever the number of threads.
+constexpr int64_t kChunk = 16384;
+
+/// Where each block's chunks start in one list of them all, and last, the length of that list.
+std::vector<int64_t> first_chunks(std::span<const Block> blocks) {
+  std::vector<int64_t> first{0};
+  for (const Block& block : blocks) {
+    first.push_back(first.back() + ceil_div(block.rows * block.columns, kChunk));
+  }
+  return first;
+}
+
+template <class T>
+SquareSum<double> run_chunk(Pass pass, const Block& block, const PassArguments& arguments,
+                            int64_t position, int64_t chunk) {
+  const Factors<T> factors = factors_for<T>(arguments, block, position);
+  const int64_t elements = block.rows * block.columns;
+  const int64_t end = std::min(elements, (chunk + 1) * kChunk);
+  auto sum = SquareSum<double>::zero();
+  for (int64_t element = chunk * kChunk; element < end;) {
+    const int64_t column = element % block.columns;
+    const Run run{.offset = block.offset + (element / block.columns * block.pitch) + column,
+                  .packed_offset = (position * elements) + element,
+                  .count = std::min(block.columns - column, end - element)};
+    current_loops<T>().run_pass(pass, block, arguments, factors, run, sum);
+    element += run.count;
+  }
+  return sum;
+}
+
+void run_chunks(Pass pass, std::span<const Block> blocks, const PassArguments& arguments,
+                const std::vector<int64_t>& first, SquareSum<double>* sums) {
+  const auto run = arguments.weight_dtype == Dtype::Float64 ? run_chunk<double> : run_chunk<float>;
+  for_each_index(first.back(), [&](int64_t chunk) {
+    const int64_t position = std::ranges::upper_bound(first, chunk) - first.begin() - 1;
+    const auto sum = run(pass, blocks[position], arguments, position, chunk - first[position]);
+    if (sums != nullptr) sums[chunk] = sum;
+  });
+}
+
+template <class T>
+bool normalize_rows(const TallBatch& batch, std::span<const KeySource> keys, T eps,
+                    Workspace& workspace) {
+  const PanelBatch<T> matrices(batch);
+  if (!matrices.fits()) return false;
+  const Loops<T>& loops = current_loops<T>();
+  const HadamardWindows windows = hadamard_windows(batch.rows);
+  const int64_t panel_size = matrices.padded_rows() * loops.panel_width;
+
+  const auto normalize = [&](const PackedMatrix<T>& matrix) {
+    const uint64_t key = key_of(keys[matrix.position].stream, *keys[matrix.position].step);
+    const Panels<T>& panels = matrix.panels;
+    T* factors = matrix.spare;
+    for_each_index(panels.count, [&](int64_t panel) {
+      loops.hadamard_forward(panels.data + (panel * panel_size), windows, key);
+    });
+    for_each_index(panels.rows / loops.panel_width,
+                   [&](int64_t band) { loops.row_factors(panels, band, eps, factors); });
+    for_each_index(panels.count, [&](int64_t panel) {
+      loops.hadamard_back(panels.data + (panel * panel_size), windows, key, factors);
+    });
+  };
+  const auto one_factor_a_row = [&](int64_t) { return matrices.padded_rows(); };
+  matrices.for_each(batch.rows * batch.columns <= 4 * kChunk, one_factor_a_row, workspace,
+                    normalize);
+  return true;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  /// Little enough that the next pass finds it in the last-level cache.
+  int64_t batch_bytes() const override { return std::min<int64_t>(available_threads(), 8) << 22; }
+
+  void run(Pass pass, std::span<const Block> blocks,
+           const PassArguments& arguments) const override {
+    if (!arguments.overflowed()) run_chunks(pass, blocks, arguments, first_chunks(blocks), nullptr);
+  }
+
+  void measure(Pass pass, std::span<const Block> blocks, const PassArguments& arguments,
+               NormGoal goal, Scaling* scalings, Workspace& /*workspace*/) const override {
+    const std::vector<int64_t> first = first_chunks(blocks);
+    std::vector<SquareSum<double>> sums(first.back());
+    run_chunks(pass, blocks, arguments, first, sums.data());
+    for (size_t position = 0; position < blocks.size(); ++position) {
+      auto total = SquareSum<double>::zero();
+      for (int64_t i = first[position]; i < first[position + 1]; ++i) total.add(sums[i]);
+      scalings[position] = arguments.weight_dtype == Dtype::Float64
+                               ? scaling_towards<double>(goal, total)
+                               : scaling_towards<float>(goal, total);
+    }
+  }
+
+  bool normalize_hadamard_rows(const TallBatch& batch, std::span<const KeySource> keys, double eps,
+                               Workspace& workspace) const override {
+    return batch.dtype == Dtype::Float64
+               ? normalize_rows(batch, keys, eps, workspace)
+               : normalize_rows(batch, keys, static_cast<float>(eps), workspace);
+  }
+};
+
+}  // namespace
+}  // namespace cpu
+
+const Backend& cpu_backend() {
+  static const cpu::CpuBackend kBackend;
+  return kBackend;
+}
+
+}  // namespace rankone::kernels

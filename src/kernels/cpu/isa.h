@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/hadamard.h"
+#include "kernels/passes.h"
+
+// The single-threaded inner loops, compiled once for each ISA. Threads and containers stay outside
+// them, so that no library code is ever compiled for an ISA that the CPU may lack.
+namespace rankone::kernels::cpu {
+
+/// Consecutive elements of a block.
+struct Run {
+  int64_t offset;
+  int64_t packed_offset;
+  int64_t count;
+};
+
+/// One matrix of a TallBatch.
+template <class T>
+struct TallMatrix {
+  T* data;
+  int64_t rows;
+  int64_t columns;
+  bool transposed;
+};
+
+/// A matrix cut into panels of `panel_width` columns, each row-major, and zero-padded to square
+/// tiles. Both sides of a product read this layout, so nothing is repacked between products.
+template <class T>
+struct Panels {
+  T* data;
+  int64_t rows;  ///< A multiple of the panel width.
+  int64_t count;
+};
+
+/// out = alpha left^T right + beta addend. With beta = 0 the addend is not read.
+template <class T>
+struct Product {
+  Panels<T> out, left, right, addend;
+  T alpha, beta;
+};
+
+/// Counted in tiles.
+struct Range {
+  int64_t begin;
+  int64_t end;
+};
+
+template <class T>
+struct Loops {
+  int64_t panel_width;
+
+  /// Adds to `sum` if the pass measures.
+  void (*run_pass)(Pass, const Block&, const PassArguments&, const Factors<T>&, Run,
+                   SquareSum<double>& sum);
+
+  /// Copy the tiles that one band of `panel_width` stored rows holds.
+  void (*pack_band)(const TallMatrix<T>&, const Panels<T>&, int64_t band);
+  void (*unpack_band)(const TallMatrix<T>&, const Panels<T>&, int64_t band);
+
+  /// The tiles on and above the diagonal of a symmetric product, and their mirror images.
+  void (*symmetric_tiles)(const Product<T>&, Range rows, Range columns);
+  /// tall = tall * square + beta * tall on some rows, through a buffer as large as those rows.
+  void (*multiply_rows)(const Panels<T>& tall, const Panels<T>& square, T beta, Range rows,
+                        T* buffer);
+
+  /// panel = A^T panel.
+  void (*hadamard_forward)(T* panel, const HadamardWindows&, uint64_t key);
+  void (*row_factors)(const Panels<T>&, int64_t band, T eps, T* factors);
+  /// panel = A diag(factors) panel.
+  void (*hadamard_back)(T* panel, const HadamardWindows&, uint64_t key, const T* factors);
+};
+
+struct Isa {
+  const char* name;
+  /// Whether these products beat ATen's. Where at::vec is narrow or emulated, they do not.
+  bool has_fast_products;
+  Loops<float> float32;
+  Loops<double> float64;
+};
+
+extern const Isa kIsaDEFAULT;
+extern const Isa kIsaAVX2;
+extern const Isa kIsaAVX512;
+
+/// The level that torch chose, so ATEN_CPU_CAPABILITY moves both.
+const Isa& current_isa();
+
+template <class T>
+const Loops<T>& current_loops() {
+  if constexpr (std::is_same_v<T, float>) {
+    return current_isa().float32;
+  } else {
+    return current_isa().float64;
+  }
+}
+
+}  // namespace rankone::kernels::cpu

@@ -1,0 +1,112 @@
+#pragma once
+
+#include "kernels/cpu/loops/vector.h"
+
+// The in-place Walsh-Hadamard transform down the rows of a panel.
+namespace rankone::kernels::cpu::CPU_CAPABILITY {
+
+template <class T>
+struct Window {
+  T* rows;
+  uint64_t key;
+  int index;
+  T scale;
+};
+
+template <int kRadix, Signs kSigns, class T>
+void butterfly_round(const Window<T> window, int64_t first, int64_t length, int64_t stride) {
+  using V = Vector<T>;
+  const int64_t gap = stride * kTile<T>;
+  for (int64_t row = first; row < first + length; row += kRadix * stride) {
+    const uint32_t sign_word =
+        kSigns == Signs::Never ? 0 : hadamard_sign_word(window.key, window.index, row);
+    T* group = window.rows + (row * kTile<T>);
+    for (int64_t offset = 0; offset < gap; offset += kLanes<T>) {
+      V values[kRadix];
+      RANKONE_UNROLL
+      for (int i = 0; i < kRadix; ++i) values[i] = V::loadu(group + offset + (i * gap));
+      signed_butterflies<kRadix, kSigns>(values, sign_word, row, window.scale);
+      RANKONE_UNROLL
+      for (int i = 0; i < kRadix; ++i) values[i].store(group + offset + (i * gap));
+    }
+  }
+}
+
+template <Signs kSigns, class T>
+RANKONE_INLINE void butterfly_round(const Window<T>& window, int64_t first, int64_t length,
+                                    int64_t stride) {
+  const int64_t radix = length / stride;
+  if (radix == 8) butterfly_round<8, kSigns>(window, first, length, stride);
+  if (radix == 4) butterfly_round<4, kSigns>(window, first, length, stride);
+  if (radix == 2) butterfly_round<2, kSigns>(window, first, length, stride);
+}
+
+/// Depth first, so that most rounds find their rows in L1. The rounds commute, so the inverse takes
+/// them in reverse to end on the one with the signs.
+template <Signs kSigns, class T>
+void transform(const Window<T>& window, int64_t first, int64_t length) {
+  if (length <= 8) {
+    butterfly_round<kSigns>(window, first, length, 1);
+    return;
+  }
+  const int64_t part = length >= 64 ? length / 8 : 8;
+  if constexpr (kSigns == Signs::After) butterfly_round<Signs::Never>(window, first, length, part);
+  if (part == 8) {
+    butterfly_round<8, kSigns>(window, first, length, 1);
+  } else {
+    for (int64_t i = 0; i < length; i += part) transform<kSigns>(window, first + i, part);
+  }
+  if constexpr (kSigns == Signs::Before) butterfly_round<Signs::Never>(window, first, length, part);
+}
+
+template <Signs kSigns, class T>
+void transform_window(T* panel, const HadamardWindows& windows, uint64_t key, int index) {
+  const T scale = 1 / std::sqrt(static_cast<T>(windows.length));
+  const Window<T> window{panel + (windows.start(index) * kTile<T>), key, index, scale};
+  transform<kSigns>(window, 0, windows.length);
+}
+
+template <class T>
+void hadamard_forward(T* panel, const HadamardWindows& windows, uint64_t key) {
+  for (int index = 0; index < windows.count; ++index) {
+    transform_window<Signs::Before>(panel, windows, key, index);
+  }
+}
+
+template <class T>
+void hadamard_back(T* panel, const HadamardWindows& windows, uint64_t key, const T* factors) {
+  for (int64_t row = 0; row < windows.size; ++row) {
+    const Vector<T> factor(factors[row]);
+    for (int64_t j = row * kTile<T>; j < (row + 1) * kTile<T>; j += kLanes<T>) {
+      (Vector<T>::loadu(panel + j) * factor).store(panel + j);
+    }
+  }
+  for (int index = windows.count - 1; index >= 0; --index) {
+    transform_window<Signs::After>(panel, windows, key, index);
+  }
+}
+
+template <class T>
+void row_factors(const Panels<T>& panels, int64_t band, T eps, T* factors) {
+  using V = Vector<T>;
+  SquareSum<V> sums[kTile<T>];
+  for (auto& sum : sums) sum = SquareSum<V>::zero();
+  for (int64_t panel = 0; panel < panels.count; ++panel) {
+    const T* tile = tile_at(panels, band, panel);
+    const T* later = tile_at(panels, band, smaller(panel + 2, panels.count - 1));
+    for (int64_t row = 0; row < kTile<T>; ++row) {
+      __builtin_prefetch(later + (row * kTile<T>));
+      SquareSum<V> sum = sums[row];
+      sum.template add_square<T>(V::loadu(tile + (row * kTile<T>)));
+      sum.template add_square<T>(V::loadu(tile + (row * kTile<T>)+kLanes<T>));
+      sums[row] = sum;
+    }
+  }
+  for (int64_t row = 0; row < kTile<T>; ++row) {
+    auto total = SquareSum<T>::zero();
+    add_lanes(sums[row], total);
+    factors[(band * kTile<T>)+row] = row_factor(norm_of(total), eps);
+  }
+}
+
+}  // namespace rankone::kernels::cpu::CPU_CAPABILITY

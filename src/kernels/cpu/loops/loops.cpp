@@ -1,0 +1,35 @@
+// Compiled once for each ISA, with CPU_CAPABILITY naming it.
+
+#include "kernels/cpu/loops/hadamard.h"
+#include "kernels/cpu/loops/passes.h"
+#include "kernels/cpu/loops/products.h"
+
+namespace rankone::kernels::cpu {
+namespace {
+
+template <class T>
+constexpr Loops<T> make_loops() noexcept {
+  namespace loops = CPU_CAPABILITY;
+  return {.panel_width = loops::kTile<T>,
+          .run_pass = loops::run_pass<T>,
+          .pack_band = loops::move_band<true, T>,
+          .unpack_band = loops::move_band<false, T>,
+          .symmetric_tiles = loops::symmetric_tiles<T>,
+          .multiply_rows = loops::multiply_rows<T>,
+          .hadamard_forward = loops::hadamard_forward<T>,
+          .row_factors = loops::row_factors<T>,
+          .hadamard_back = loops::hadamard_back<T>};
+}
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+constexpr bool kHasFastProducts = true;
+#else
+constexpr bool kHasFastProducts = false;
+#endif
+
+}  // namespace
+
+const Isa C10_CONCATENATE(kIsa, CPU_CAPABILITY){RANKONE_ISA_NAME, kHasFastProducts,
+                                                make_loops<float>(), make_loops<double>()};
+
+}  // namespace rankone::kernels::cpu

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/cpu/vec/vec.h>
+
+#include "kernels/cpu/isa.h"
+
+namespace rankone::kernels {
+
+template <class T>
+struct Math<at::vec::Vectorized<T>> {
+  using V = at::vec::Vectorized<T>;
+  RANKONE_INLINE static V multiply_add(V a, V b, V c) { return at::vec::fmadd(a, b, c); }
+  RANKONE_INLINE static V root(V x) { return x.sqrt(); }
+  RANKONE_INLINE static V sign(V x) { return V::blendv(x, (x & V(-0.0)) | V(1), x.abs() > V(0)); }
+};
+
+}  // namespace rankone::kernels
+
+// Each ISA's loops have a namespace of their own, which keeps the linker from mixing them.
+namespace rankone::kernels::cpu::CPU_CAPABILITY {
+
+template <class T>
+using Vector = at::vec::Vectorized<T>;
+
+template <class T>
+inline constexpr int64_t kLanes = Vector<T>::size();
+
+/// The side of a tile and the width of a panel: two vectors.
+template <class T>
+inline constexpr int64_t kTile = 2 * kLanes<T>;
+
+template <class T>
+RANKONE_INLINE T* tile_at(const Panels<T>& panels, int64_t tile_row, int64_t panel) {
+  return panels.data + (((panel * panels.rows) + (tile_row * kTile<T>)) * kTile<T>);
+}
+
+template <class T, class Total>
+RANKONE_INLINE void add_lanes(const SquareSum<Vector<T>>& lanes, SquareSum<Total>& total) {
+  T stretched[kLanes<T>], plain[kLanes<T>], shrunk[kLanes<T>];
+  lanes.stretched.store(stretched);
+  lanes.plain.store(plain);
+  lanes.shrunk.store(shrunk);
+  for (int64_t lane = 0; lane < kLanes<T>; ++lane) {
+    total.add(SquareSum<T>{stretched[lane], plain[lane], shrunk[lane]});
+  }
+}
+
+}  // namespace rankone::kernels::cpu::CPU_CAPABILITY

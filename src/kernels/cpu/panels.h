@@ -1,0 +1,71 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/isa.h"
+
+// Threaded work on matrices in panel form.
+namespace rankone::kernels::cpu {
+
+/// A matrix of a batch, copied into panels for as long as it is worked on.
+template <class T>
+struct PackedMatrix {
+  int64_t position;
+  Panels<T> panels;
+  T* spare;  ///< As many elements as were asked for.
+};
+
+template <class T>
+class PanelBatch {
+ public:
+  explicit PanelBatch(const TallBatch& batch);
+
+  /// False for matrices so thin that padding them to whole panels would waste much memory.
+  bool fits() const;
+  int64_t padded_rows() const { return padded_rows_; }
+  int64_t padded_columns() const { return padded_columns_; }
+
+  /// Packs each matrix, calls `work` on it and unpacks it. Threads take whole matrices where there
+  /// are enough, or where `is_small` says that one is not worth sharing. `spare(threads)` is the
+  /// memory that `work` needs when that many threads share a matrix.
+  void for_each(bool is_small, c10::function_ref<int64_t(int64_t)> spare, Workspace& workspace,
+                c10::function_ref<void(const PackedMatrix<T>&)> work) const;
+
+ private:
+  TallBatch batch_;
+  int64_t padded_rows_;
+  int64_t padded_columns_;
+};
+
+/// The products of a Newton-Schulz iteration on one tall matrix Y.
+template <class T>
+class PanelProducts {
+ public:
+  using Square = Panels<T>;
+
+  /// The `spare` elements needed for this many squares.
+  static int64_t spare_elements(const PanelBatch<T>& batch, int64_t squares, int64_t threads);
+
+  explicit PanelProducts(const PackedMatrix<T>& matrix);
+
+  Square new_square();
+  /// out = Y^T Y
+  void gram(Square& out) const;
+  /// out = alpha a b + beta c, which the caller knows to be symmetric.
+  void symmetric(Square& out, const Square& a, const Square& b, double alpha, const Square& c,
+                 double beta) const;
+  /// out = a + shift I
+  void shifted(Square& out, const Square& a, double shift) const;
+  /// Y = Y a + beta Y
+  void multiply(const Square& a, double beta) const;
+
+ private:
+  Panels<T> tall_;
+  T* buffers_;
+  T* next_square_;
+};
+
+}  // namespace rankone::kernels::cpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+
+namespace rankone::kernels::cpu {
+
+/// The threads that a loop started here would get: one inside another parallel loop.
+int64_t available_threads();
+
+/// Runs `task(index, worker)` for each index below `count` on torch's pool, handing indices out in
+/// order to whichever thread is free. `worker` is below min(count, available_threads()). Tasks
+/// treat denormals as zero, which would otherwise slow some CPUs a hundredfold.
+void for_each_task(int64_t count, c10::function_ref<void(int64_t, int64_t)> task);
+
+/// The same for many short tasks, which threads take in long runs of neighbours.
+void for_each_index(int64_t count, c10::function_ref<void(int64_t)> task);
+
+}  // namespace rankone::kernels::cpu

@@ -1,0 +1,53 @@
+#include "linalg/backend.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+namespace rankone::linalg {
+
+const kernels::Backend* backend_for(at::Device device) {
+#ifdef RANKONE_CUDA_VERSION
+  if (device.is_cuda()) return kernels::cuda_backend();
+#endif
+  return device.is_cpu() ? &kernels::cpu_backend() : nullptr;
+}
+
+kernels::Dtype kernel_dtype(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kDouble:
+      return kernels::Dtype::Float64;
+    case at::kBFloat16:
+      return kernels::Dtype::BFloat16;
+    case at::kHalf:
+      return kernels::Dtype::Float16;
+    default:
+      return kernels::Dtype::Float32;
+  }
+}
+
+kernels::TallBatch tall_batch(const at::Tensor& batch, bool prefer_columns) {
+  const int64_t rows = batch.size(1);
+  const int64_t columns = batch.size(2);
+  return {.data = batch.mutable_data_ptr(),
+          .dtype = kernel_dtype(batch.scalar_type()),
+          .count = batch.size(0),
+          .rows = std::max(rows, columns),
+          .columns = std::min(rows, columns),
+          .transposed = rows == columns ? prefer_columns : columns > rows};
+}
+
+void* Scratch::take(int64_t bytes) {
+  if (!buffer_.defined() || buffer_.numel() < bytes) {
+    buffer_.reset();
+    buffer_ = at::empty({bytes}, at::TensorOptions(at::kByte).device(device_));
+  }
+  return buffer_.mutable_data_ptr();
+}
+
+at::Tensor Scratch::tensor(at::IntArrayRef sizes, at::ScalarType dtype) {
+  const auto bytes = c10::multiply_integers(sizes) * static_cast<int64_t>(elementSize(dtype));
+  take(bytes);
+  return buffer_.narrow(0, 0, bytes).view(dtype).view(sizes);
+}
+
+}  // namespace rankone::linalg

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <rankone/orthogonalize.h>
+
+#include "kernels/backend.h"
+
+namespace rankone::linalg {
+
+/// Throws, under the optimizers' argument names, if an option is out of range.
+void check_options(const NewtonSchulzOptions& options);
+
+/// The dtype of the products for matrices stored as `like`, whose shorter side is `side`.
+at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Tensor& like,
+                               int64_t side);
+
+/// Iterates on a contiguous (count, rows, columns) batch whose Frobenius norms are at most 1. The
+/// result is contiguous, and may be `batch` itself, overwritten.
+at::Tensor iterate(at::Tensor batch, const NewtonSchulzOptions& options,
+                   kernels::Workspace& workspace);
+
+}  // namespace rankone::linalg

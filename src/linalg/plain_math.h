@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace rankone::linalg {
+
+/// float64 stays; the other dtypes are computed with in float32.
+inline at::ScalarType math_dtype(at::ScalarType stored) {
+  return stored == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+/// Turns off autograd, and any autocast of the caller's, which would narrow our products.
+class PlainMathGuard {
+  c10::AutoGradMode no_grad_{false};
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+};
+
+}  // namespace rankone::linalg

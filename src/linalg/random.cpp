@@ -1,0 +1,50 @@
+#include "linalg/random.h"
+
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/zeros.h>
+
+#include "kernels/random.h"
+
+namespace rankone::linalg {
+namespace {
+
+template <class Word>
+const at::Tensor& mix_(const at::Tensor& x) {
+  using Mixer = kernels::Mixer<Word>;
+  using Signed = std::make_signed_t<Word>;
+  const auto xor_shift = [&](int shift) {
+    // The mask undoes the sign extension.
+    x.bitwise_xor_(
+        x.bitwise_right_shift(shift).bitwise_and_(static_cast<Signed>(~Word{0} >> shift)));
+  };
+  xor_shift(Mixer::kShift1);
+  x.mul_(static_cast<Signed>(Mixer::kFactor1));
+  xor_shift(Mixer::kShift2);
+  x.mul_(static_cast<Signed>(Mixer::kFactor2));
+  xor_shift(Mixer::kShift3);
+  return x;
+}
+
+at::Tensor low_half(const at::Tensor& x) { return x.to(at::kInt); }
+at::Tensor high_half(const at::Tensor& x) { return x.bitwise_right_shift(32).to(at::kInt); }
+
+}  // namespace
+
+at::Tensor integers_on(const std::vector<int64_t>& values, at::Device device) {
+  const at::Tensor result =
+      at::zeros({std::ssize(values)}, at::TensorOptions(at::kLong).device(device));
+  at::_foreach_add_(result.unbind(), std::vector<at::Scalar>(values.begin(), values.end()));
+  return result.view({-1, 1, 1});
+}
+
+at::Tensor keys_of(const std::vector<int64_t>& streams, const at::Tensor& steps) {
+  return mix_<uint64_t>(integers_on(streams, steps.device()).add_(steps.view({-1, 1, 1})));
+}
+
+at::Tensor random_bits(const at::Tensor& keys, const at::Tensor& counters) {
+  const at::Tensor bits = low_half(counters).bitwise_xor(low_half(keys));
+  mix_<uint32_t>(bits).add_(high_half(keys)).add_(high_half(counters));
+  return mix_<uint32_t>(bits);
+}
+
+}  // namespace rankone::linalg

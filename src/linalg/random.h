@@ -1,0 +1,21 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+// kernels/random.h in ATen, bit for bit. Signed integers stand in for unsigned ones.
+namespace rankone::linalg {
+
+/// The values as an int64 tensor shaped (count, 1, 1). They travel as kernel arguments, so nothing
+/// waits for a copy to the device, and a CUDA graph can hold them.
+at::Tensor integers_on(const std::vector<int64_t>& values, at::Device device);
+
+/// key_of for each pair, as int64, shaped (count, 1, 1). `steps` is int64, shaped (count).
+at::Tensor keys_of(const std::vector<int64_t>& streams, const at::Tensor& steps);
+
+/// random_bits as int32, for int64 counters that broadcast against the keys.
+at::Tensor random_bits(const at::Tensor& keys, const at::Tensor& counters);
+
+}  // namespace rankone::linalg

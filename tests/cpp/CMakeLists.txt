@@ -1,0 +1,32 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest SYSTEM
+                       URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(rankone_tests)
+target_link_libraries(rankone_tests PRIVATE rankone rankone_settings GTest::gtest_main)
+target_precompile_headers(rankone_tests PRIVATE <gtest/gtest.h> <torch/torch.h>)
+# The time goes into compiling these files, not into running them.
+add_compile_options(-O0)
+target_compile_options(rankone_tests PRIVATE -O0)
+add_subdirectory(optim)
+add_subdirectory(kernels)
+add_test(NAME optimizers COMMAND rankone_tests --gtest_brief=1)
+
+if(NOT RANKONE_SANITIZE)
+  add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR}
+                                --prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
+  add_test(NAME downstream_example
+           COMMAND ${CMAKE_CTEST_COMMAND}
+                   --build-and-test ${PROJECT_SOURCE_DIR}/examples/cpp ${CMAKE_CURRENT_BINARY_DIR}/example
+                   --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+                   --build-noclean --build-options -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+                                   -DCMAKE_PREFIX_PATH=${CMAKE_CURRENT_BINARY_DIR}/prefix
+                   --test-command train)
+  set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
+  set_tests_properties(downstream_example PROPERTIES FIXTURES_REQUIRED installed)
+endif()

@@ -1,0 +1,174 @@
+// The CUDA kernels' own tiling, indexing and reductions, run on the CPU against the portable path.
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/randn.h>
+#include <gtest/gtest.h>
+
+#include "engine/paths.h"
+#include "host_launcher.h"
+#include "optim/settings.h"
+
+namespace rankone::testing {
+namespace {
+
+using Shapes = std::vector<std::vector<int64_t>>;
+
+const kernels::Backend& cuda_on_cpu() {
+  static const kernels::cuda::LaunchingBackend<HostLauncher> kBackend;
+  return kBackend;
+}
+
+optim::GroupSettings settings_for(std::initializer_list<const char*> rules) {
+  optim::GroupSettings settings{.lr = 0.05, .seed = 3};
+  for (const char* rule : rules) {
+    settings.rules.push_back(
+        {.rule = rule, .weight_decay = 0.1, .momentum = 0.9, .betas = {0.9, 0.99}, .eps = 1e-12});
+  }
+  return settings;
+}
+
+enum class Path : uint8_t { Portable, Cuda, CudaReversed };
+
+struct Case {
+  optim::GroupSettings settings;
+  Shapes shapes;
+  at::ScalarType dtype = at::kFloat;
+  int64_t misalignment = 0;
+  double grad_scale = 1;
+
+  engine::Group group(Path path) const {
+    optim::GroupSettings chosen = settings;
+    chosen.fused = path != Path::Portable;
+    engine::Group result = optim::make_group(chosen);
+    result.backend = &cuda_on_cpu();
+    HostLauncher::reversed = path == Path::CudaReversed;
+    return result;
+  }
+
+  /// The change of all the weights over three steps.
+  at::Tensor update(Path path) const {
+    const at::Generator generator = at::detail::createCPUGenerator(0);
+    const auto random = [&](at::IntArrayRef shape, double scale) {
+      const int64_t count = c10::multiply_integers(shape);
+      const at::Tensor values = at::randn({count + misalignment}, generator).mul(scale).to(dtype);
+      return values.slice(0, misalignment).view(shape);
+    };
+    std::array groups{group(path)};
+    std::vector<engine::Slot>& slots = groups[0].slots;
+    const auto weights = [&] {
+      std::vector<at::Tensor> flat;
+      flat.reserve(slots.size());
+      for (const engine::Slot& slot : slots) flat.push_back(slot.weight.flatten());
+      return at::cat(flat).to(at::kDouble);
+    };
+    for (const auto& shape : shapes) {
+      slots.push_back({.index = std::ssize(slots), .weight = random(shape, 0.01)});
+    }
+    const at::Tensor before = weights();
+    for (int step = 0; step < 3; ++step) {
+      for (engine::Slot& slot : slots) slot.grad = random(slot.weight.sizes(), grad_scale);
+      engine::step(groups);
+    }
+    return weights().sub(before);
+  }
+
+  void check() const {
+    const int64_t launches = HostLauncher::launches;
+    const at::Tensor expected = update(Path::Portable);
+    ASSERT_EQ(HostLauncher::launches, launches);
+    const at::Tensor actual = update(Path::Cuda);
+    ASSERT_GT(HostLauncher::launches, launches);
+    // In half precision, a value within rounding of a threshold may land on the other neighbour.
+    const double narrow = dtype == at::kFloat ? 1e-4 : 1e-3;
+    EXPECT_LE(actual.sub(expected).norm().div(expected.norm()).item<double>(),
+              dtype == at::kDouble ? 1e-11 : narrow);
+    EXPECT_TRUE(actual.equal(update(Path::CudaReversed)));
+  }
+};
+
+class CudaRule : public ::testing::TestWithParam<const char*> {};
+
+TEST_P(CudaRule, MatchesThePortablePathInEveryDtypeAndAlignment) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
+    for (const int64_t misalignment : {0, 1}) {
+      SCOPED_TRACE(c10::str(dtype, " off by ", misalignment));
+      const Shapes shapes{{1, 1}, {3, 5}, {37, 4}, {64, 64}, {64, 64}, {70, 301}};
+      Case{settings_for({GetParam()}), shapes, dtype, misalignment}.check();
+    }
+  }
+}
+
+TEST_P(CudaRule, TakesMoreTensorsThanOneLaunchHolds) {
+  optim::GroupSettings settings = settings_for({GetParam()});
+  settings.max_grad_norm = 5;
+  Case{settings, Shapes((2 * kernels::cuda::BlockTable::kCapacity) + 3, {6, 5})}.check();
+}
+
+TEST_P(CudaRule, FollowsThePartsOfATransposedStack) {
+  optim::GroupSettings settings = settings_for({GetParam(), GetParam(), "adam"});
+  settings.split = {24, 9, 12};
+  settings.layout = "stack";
+  settings.transposed = true;
+  settings.maximize = true;
+  settings.warmup_steps = 3;
+  settings.max_grad_norm = 16;
+  Case{settings, {{3, 24, 45}}, at::kBFloat16}.check();
+  Case{settings, {{2, 400, 45}}}.check();
+}
+
+TEST_P(CudaRule, ChangesNothingAfterAnOverflow) {
+  std::array groups{Case{settings_for({GetParam()}), {}}.group(Path::Cuda)};
+  const at::Tensor weight = at::full({8, 8}, 1.0, at::kFloat);
+  const at::Tensor found_inf = at::full({}, 0.0, at::kFloat);
+  groups[0].slots.push_back({.weight = weight, .grad = weight.clone()});
+  engine::step(groups, {.found_inf = found_inf});
+  const engine::Slot& slot = groups[0].slots[0];
+  const at::Tensor weight_before = weight.clone();
+  const at::Tensor momentum_before = slot.momentum.clone();
+  ASSERT_FALSE(weight.equal(slot.grad));
+
+  // The engine would read a flag on the CPU itself, so the job is handed over directly.
+  engine::Job job{groups[0], groups[0].rules[0], {}, {}, {.found_inf = found_inf.fill_(1)}};
+  slot.grad.fill_(INFINITY);
+  engine::append_pieces(slot, groups[0], 0, job.pieces);
+  engine::run_fused(job, cuda_on_cpu());
+  engine::run_portable(job);
+  EXPECT_TRUE(weight.equal(weight_before));
+  EXPECT_TRUE(slot.momentum.equal(momentum_before));
+}
+
+INSTANTIATE_TEST_SUITE_P(All, CudaRule,
+                         ::testing::Values("lion", "adamw", "normalizedsgd", "muon", "snsu",
+                                           "robn"));
+
+TEST(CudaNorms, ReduceMoreChunksThanThreads) {
+  Case{settings_for({"normalizedsgd"}), {{1031, 2053}}}.check();
+}
+
+TEST(CudaNorms, HoldForHugeGradients) {
+  for (const char* rule : {"normalizedsgd", "muon", "robn"}) {
+    Case{settings_for({rule}), {{40, 24}}, at::kFloat, 0, 1e30}.check();
+  }
+}
+
+TEST(CudaHadamard, MatchesAtEverySmallSize) {
+  Shapes shapes;
+  for (int64_t size = 1; size <= 70; ++size) {
+    shapes.push_back({size, std::min<int64_t>(size, 5)});
+    shapes.push_back({std::min<int64_t>(size, 35), size});
+  }
+  Case{settings_for({"robn"}), shapes, at::kDouble}.check();
+  Case{settings_for({"robn"}), shapes}.check();
+}
+
+TEST(CudaHadamard, MatchesAtEveryStripWidthAndPastSharedMemory) {
+  for (const int64_t size : {768, 1031, 2304, 4096, 14336, 16385}) {
+    SCOPED_TRACE(size);
+    Case{settings_for({"robn"}), {{size, 37}, {9, size}}}.check();
+  }
+}
+
+}  // namespace
+}  // namespace rankone::testing
