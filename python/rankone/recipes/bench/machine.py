@@ -1,0 +1,80 @@
+"""A clock for any device, and the limits that this machine sets on a step."""
+
+import platform
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .workloads import Shape, Step
+
+
+def seconds_for(call: Callable[[], object], device: torch.device) -> float:
+    """Wall time from an idle device to an idle device, so the host's share counts too."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    bytes_per_second: float
+    # By dtype. Half precision is listed only where it beats float32.
+    flops_per_second: dict[str, float]
+
+    def least_seconds(self, step: Step, shapes: Sequence[Shape]) -> tuple[float, str]:
+        """The time that the step's least work takes at the measured rates, and which rate binds."""
+        rates = self.flops_per_second
+        rate = max(rates.values()) if step.half_precision else rates["float32"]
+        traffic = step.bytes_per_element * sum(rows * columns for rows, columns in shapes)
+        return max(
+            (traffic / self.bytes_per_second, "memory"),
+            (sum(step.flops(*shape).least for shape in shapes) / rate, "matrix"),
+        )
+
+
+def _best_seconds(call: Callable[[], object], device: torch.device, tries: int = 5) -> float:
+    return min(seconds_for(call, device) for _ in range(tries))
+
+
+def _bandwidth(device: torch.device) -> float:
+    # In place and far larger than any cache, like a step's own passes.
+    total, term = torch.ones(2, 2**26 if device.type == "cpu" else 2**28, device=device)
+    return 3 * int(total.nbytes) / _best_seconds(lambda: total.add_(term), device)
+
+
+def _matrix_rate(size: int, dtype: torch.dtype, device: torch.device) -> float:
+    left, right, product = torch.randn(3, size, size, device=device).to(dtype)
+    return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right, out=product), device)
+
+
+def _matrix_rates(device: torch.device) -> dict[str, float]:
+    size = 1536 if device.type == "cpu" else 8192
+    rates = {"float32": _matrix_rate(size, torch.float32, device)}
+    for name in ("float16", "bfloat16"):
+        dtype = getattr(torch, name)
+        # An emulated product is so slow that it must be ruled out on a small one.
+        if _matrix_rate(size // 8, dtype, device) > rates["float32"] / 4:
+            rates[name] = _matrix_rate(size, dtype, device)
+    return {name: rate for name, rate in rates.items() if rate >= rates["float32"]}
+
+
+def _name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return str(names[0]) if names else platform.machine()
+
+
+def measure_machine(device: torch.device) -> Machine:
+    return Machine(_name(device), _bandwidth(device), _matrix_rates(device))

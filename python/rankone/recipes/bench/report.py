@@ -1,0 +1,115 @@
+"""Results as JSON, or as Markdown tables that also read well in a terminal."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+
+from .contenders import OURS
+from .results import Results, Row, StepResult
+from .workloads import STEPS
+
+_COLUMNS = (
+    "contender",
+    "median",
+    "spread",
+    "runs",
+    "/ rankone",
+    "of limit",
+    "extra memory",
+    "error",
+)
+_LEGEND = """\
+spread: (slowest - fastest) / median. extra memory: the peak beyond weights, gradients and state.
+of limit: the step's least traffic or products at the rates above, over its time. Data that fits
+in cache, or a kernel faster than torch's, can pass 100%.
+error: the worst matrix's update against the plain equations, relative."""
+
+
+def as_json(results: Results) -> str:
+    return json.dumps(dataclasses.asdict(results), indent=2)
+
+
+def as_table(results: Results) -> str:
+    return "\n\n".join([_header(results), *map(_section, results.races), _LEGEND])
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms")
+    return f"{_three_digits(value)} {unit}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _header(results: Results) -> str:
+    machine, build = results.machine, results.build
+    rates = [f"{r / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, r in machine.flops_per_second.items()]
+    cpu = f", {build['threads']} threads, {build['isa']}" if results.device == "cpu" else ""
+    versions = {"rankone": build["version"], "torch": build["torch"], **results.peer_versions}
+    lines = [
+        f"{machine.name} ({results.device}{cpu}), float32 weights",
+        f"Measured limits: {machine.bytes_per_second / 1e9:,.1f} GB/s; {', '.join(rates)}",
+        ", ".join(f"{package} {version}" for package, version in versions.items()),
+    ]
+    if results.ns_dtype:
+        lines.append(f"rankone's Newton-Schulz runs in {results.ns_dtype}")
+    if results.denormal:
+        lines.append(f"Each timed step has zero gradients and a momentum of {results.denormal:g}")
+    return "\n".join(lines)
+
+
+def _cells(race: StepResult, row: Row) -> list[str]:
+    mark = "~" if race.is_estimate(row) else ""
+    error = "not finite" if row.error is None else f"{row.error:.0e}"
+    return [
+        row.contender,
+        mark + duration(row.median_seconds),
+        "-" if row.spread is None else f"{row.spread:.0%}",
+        str(len(row.samples_seconds)),
+        f"{mark}{_three_digits(row.median_seconds / race.rows[0].median_seconds)}x",
+        f"{row.share_of_limit:.0%}",
+        "-" if row.peak_extra_bytes is None else f"{row.peak_extra_bytes / 2**20:,.0f} MiB",
+        error if row.agrees else f"{error} DISAGREES",
+    ]
+
+
+def _grid(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = []
+    for name, *figures in [rows[0], rule, *rows[1:]]:
+        cells = [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]
+        lines.append(f"| {' | '.join(cells)} |")
+    return lines
+
+
+def _headline(race: StepResult) -> list[str]:
+    claims = [f"takes {_three_digits(x)}x the time of {to}" for to, x in race.relative_time.items()]
+    if race.speedup is not None:
+        speed = f"is {_three_digits(race.speedup)}x as fast as {race.fastest_other}"
+        claims.insert(0, f"{speed}, the fastest rival")
+    compared = [row for row in race.rows if row.contender in (OURS, race.fastest_other)]
+    caveat = " (from scaled-up times)" if any(map(race.is_estimate, compared)) else ""
+    return [f"rankone {claim}{caveat}." for claim in claims]
+
+
+def _notes(race: StepResult) -> list[str]:
+    notes = [
+        f"~ {row.contender}: timed on {row.timed_matrices} of {race.matrices} matrices and scaled "
+        "by their share of the work; its memory is for those alone"
+        for row in race.rows
+        if race.is_estimate(row)
+    ]
+    notes += [f"{row.contender}: {row.note}" for row in race.rows if row.note]
+    notes += [f"{name}: {reason}" for name, reason in race.absent.items()]
+    if STEPS[race.step].random:
+        notes.append("The bases are random, so the error compares each update's length and slope")
+    return notes
+
+
+def _section(race: StepResult) -> str:
+    limit = f"{race.limit} limit {duration(race.least_seconds)}"
+    title = f"{race.step} on {race.model}: {race.matrices} matrices, {limit}"
+    grid = _grid([_COLUMNS, *(_cells(race, row) for row in race.rows)])
+    return "\n".join([title, "", *grid, "", *_headline(race), *_notes(race)]).rstrip()

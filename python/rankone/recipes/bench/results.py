@@ -1,0 +1,53 @@
+"""What a benchmark found. The JSON output has these fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .machine import Machine
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    contender: str
+    # Of the whole model. With fewer `timed_matrices`, scaled up by their share of the work.
+    median_seconds: float
+    samples_seconds: list[float]  # As measured, on `timed_matrices`.
+    spread: float | None  # (slowest - fastest) / median; None for a single sample.
+    timed_matrices: int
+    state_bytes: int
+    peak_extra_bytes: int | None  # Beyond weights, gradients and state.
+    share_of_limit: float
+    error: float | None  # None if the result is not finite.
+    agrees: bool
+    note: str
+
+
+@dataclass(frozen=True)
+class StepResult:
+    model: str
+    step: str
+    matrices: int
+    limit: str  # "memory" or "matrix"
+    least_seconds: float
+    rows: list[Row]  # rankone's comes first.
+    absent: dict[str, str]  # Contenders that did not run, and why.
+    fastest_other: str | None  # Among the peers and the plain equations.
+    speedup: float | None  # That contender's time over rankone's.
+    relative_time: dict[str, float]  # rankone's time over that of other steps, timed in turns.
+
+    def is_estimate(self, row: Row) -> bool:
+        return row.timed_matrices < self.matrices
+
+
+@dataclass(frozen=True)
+class Results:
+    device: str
+    machine: Machine
+    build: dict[str, Any]
+    peer_versions: dict[str, str]
+    ns_dtype: str | None
+    denormal: float | None
+    races: list[StepResult]
+    format_version: int = FORMAT_VERSION

@@ -1,0 +1,68 @@
+"""The models' weight shapes, and how much work each step needs on a matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Model:
+    layer: tuple[Shape, ...]
+    layers: int
+
+
+MODELS = {
+    "vit-b": Model(((2304, 768), (768, 768), (3072, 768), (768, 3072)), layers=12),
+    "qwen3": Model((*[(768, 768)] * 4, (3072, 768), (3072, 768), (768, 3072)), layers=10),
+    "small": Model(((64, 64),), layers=200),
+}
+
+
+@dataclass(frozen=True)
+class Flops:
+    """A matrix's products: as the equations are written, and in the cheapest form known."""
+
+    plain: float = 0
+    least: float = 0
+
+
+def _newton_schulz(rows: int, columns: int) -> Flops:
+    n, m = sorted((rows, columns))
+    # One triangle of each symmetric product, in the plain form or in the Gram form.
+    return Flops((20 * m + 10 * n) * n**2, min(15 * m + 5 * n, 6 * m + 14 * n) * n**2)
+
+
+def _split_newton_schulz(rows: int, columns: int) -> Flops:
+    half = _newton_schulz(rows // 2, columns)
+    return Flops(2 * half.plain, 2 * half.least)
+
+
+def _gaussian_basis(rows: int, columns: int) -> Flops:
+    side = max(rows, columns)
+    basis, rotations = _newton_schulz(side, side), 4 * side * rows * columns
+    return Flops(basis.plain + rotations, basis.least + rotations)
+
+
+@dataclass(frozen=True)
+class Step:
+    flops: Callable[[int, int], Flops] = lambda rows, columns: Flops()
+    # The weight and each state buffer are read and written, and the gradient is read.
+    bytes_per_element: int = 20
+    half_precision: bool = False  # Whether its products may run in half precision.
+    random: bool = False  # Whether each implementation draws its own bases.
+
+    def cost(self, shape: Shape) -> float:
+        """Proportional to the time that the plain equations take."""
+        return self.flops(*shape).plain or shape[0] * shape[1]
+
+
+STEPS = {
+    "muon": Step(_newton_schulz, half_precision=True),
+    "snsu": Step(_split_newton_schulz, half_precision=True),
+    "robn": Step(random=True),
+    "robn-gaussian": Step(_gaussian_basis, random=True),
+    "lion": Step(),
+    "normalizedsgd": Step(),
+    "adamw": Step(bytes_per_element=28),
+}
