@@ -63,8 +63,11 @@ class FusedStep {
       newton_schulz_steps(nuclear->newton_schulz(), nullptr);
     } else if (const auto* split = dynamic_cast<const SplitNuclear*>(potential)) {
       newton_schulz_steps(split->block_potential().newton_schulz(), split);
+    } else if (const auto* row_norm = dynamic_cast<const RowNorm*>(potential);
+               row_norm != nullptr && row_norm->basis() == Basis::Hadamard) {
+      hadamard_steps(*row_norm);
     } else {
-      packed_steps(dynamic_cast<const RowNorm*>(potential));
+      packed_steps();
     }
   }
 
@@ -160,36 +163,49 @@ class FusedStep {
     }
   }
 
-  bool normalize_hadamard_rows(const potentials::RowNorm& row_norm, std::span<const Piece> batch,
-                               const at::Tensor& packed) {
-    std::vector<kernels::KeySource> keys;
-    for (const Piece& piece : batch) {
-      const int64_t stream = kernels::stream_of(kernels::Purpose::Basis, row_norm.seed(),
-                                                piece.slot->index, piece.block);
-      // The stored count is one behind the step being taken.
-      keys.push_back({piece.slot->step.const_data_ptr<int64_t>(), stream + 1});
+  /// The batch's directions from its packed look-aheads, through the potential's own ATen code.
+  void direct_in_place(std::span<const Piece> batch, const at::Tensor& packed) const {
+    // Half of the cap holds the batch, and half the potential's temporaries.
+    const int64_t at_once =
+        std::max<int64_t>(1, job_.most_elements(2 * kLiveCopies) / batch[0].elements());
+    for (int64_t first = 0; first < std::ssize(batch); first += at_once) {
+      const at::Tensor some = packed.slice(0, first, first + at_once);
+      const at::Tensor result =
+          directions_of(job_, some, draws_of(batch.subspan(first, some.size(0))));
+      some.copy_(result.is_alias_of(some) ? result.clone() : result);
     }
-    return backend_.normalize_hadamard_rows(linalg::tall_batch(packed, job_.group.transposed), keys,
-                                            row_norm.eps(), workspace_);
+  }
+
+  void hadamard_steps(const potentials::RowNorm& row_norm) {
+    for (const std::span<const Piece> batch : batches(job_.pieces, 2)) {
+      begin(batch);
+      std::vector<kernels::KeySource> keys;
+      for (const Piece& piece : batch) {
+        const int64_t stream = kernels::stream_of(kernels::Purpose::Basis, row_norm.seed(),
+                                                  piece.slot->index, piece.block);
+        // The stored count is one behind the step being taken.
+        keys.push_back({piece.slot->step.const_data_ptr<int64_t>(), stream + 1});
+      }
+      kernels::TallBatch tall =
+          kernels::TallBatch::of(arguments_.packed_dtype, std::ssize(batch), batch[0].rows,
+                                 batch[0].columns, job_.group.transposed);
+      if (backend_.hadamard_step(blocks_, arguments_, tall, keys, row_norm.eps(), workspace_))
+        continue;
+      const at::Tensor packed = look_ahead(batch, state_dtype_);
+      tall.data = packed.mutable_data_ptr();
+      if (!backend_.normalize_hadamard_rows(tall, keys, row_norm.eps(), workspace_)) {
+        direct_in_place(batch, packed);
+      }
+      run_pass(Pass::Apply, packed);
+    }
   }
 
   /// Any potential: only the passes around it are fused.
-  void packed_steps(const potentials::RowNorm* row_norm) {
-    const bool is_hadamard = row_norm != nullptr && row_norm->basis() == Basis::Hadamard;
+  void packed_steps() {
     for (const std::span<const Piece> batch : batches(job_.pieces, 2)) {
       begin(batch);
       const at::Tensor packed = look_ahead(batch, state_dtype_);
-      if (!is_hadamard || !normalize_hadamard_rows(*row_norm, batch, packed)) {
-        // Half of the cap holds the batch, and half the potential's temporaries.
-        const int64_t at_once =
-            std::max<int64_t>(1, job_.most_elements(2 * kLiveCopies) / batch[0].elements());
-        for (int64_t first = 0; first < std::ssize(batch); first += at_once) {
-          const at::Tensor some = packed.slice(0, first, first + at_once);
-          const at::Tensor result =
-              directions_of(job_, some, draws_of(batch.subspan(first, some.size(0))));
-          some.copy_(result.is_alias_of(some) ? result.clone() : result);
-        }
-      }
+      direct_in_place(batch, packed);
       run_pass(Pass::Apply, packed);
     }
   }

@@ -49,7 +49,7 @@ Slot staged(Slot slot) {
 }
 
 at::Tensor scalar_on(const at::Tensor& scalar, at::Device device, at::ScalarType dtype) {
-  return scalar.defined() ? scalar.to(device, dtype, !device.is_cpu()).view({}) : scalar;
+  return scalar.defined() ? scalar.to(device, dtype, !device.is_cpu()).squeeze() : scalar;
 }
 
 /// Steps contiguous slots that share a device and dtypes.

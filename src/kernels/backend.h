@@ -23,6 +23,15 @@ struct TallBatch {
   int64_t rows;
   int64_t columns;
   bool transposed;  ///< Stored as (columns, rows).
+
+  /// From the stored sizes, with no data yet. `prefer_columns` settles which side of a square
+  /// matrix counts as the long one.
+  static TallBatch of(Dtype dtype, int64_t count, int64_t rows, int64_t columns,
+                      bool prefer_columns) {
+    const bool transposed = rows == columns ? prefer_columns : columns > rows;
+    return {nullptr,   dtype, count, transposed ? columns : rows, transposed ? rows : columns,
+            transposed};
+  }
 };
 
 /// The key is key_of(stream, *step), with the step read on the device.
@@ -50,6 +59,14 @@ class Backend {
   /// changes nothing, for a shape that the kernel does not take.
   virtual bool normalize_hadamard_rows(const TallBatch& batch, std::span<const KeySource> keys,
                                        double eps, Workspace& workspace) const = 0;
+
+  /// LookAhead, normalize_hadamard_rows and Apply with no packed copy between them, for a batch
+  /// whose `data` is null. Returns false, and changes nothing, where that is not on offer.
+  virtual bool hadamard_step(std::span<const Block> /*blocks*/, const PassArguments& /*arguments*/,
+                             const TallBatch& /*batch*/, std::span<const KeySource> /*keys*/,
+                             double /*eps*/, Workspace& /*workspace*/) const {
+    return false;
+  }
 };
 
 const Backend& cpu_backend();

@@ -26,14 +26,10 @@ kernels::Dtype kernel_dtype(at::ScalarType dtype) {
 }
 
 kernels::TallBatch tall_batch(const at::Tensor& batch, bool prefer_columns) {
-  const int64_t rows = batch.size(1);
-  const int64_t columns = batch.size(2);
-  return {.data = batch.mutable_data_ptr(),
-          .dtype = kernel_dtype(batch.scalar_type()),
-          .count = batch.size(0),
-          .rows = std::max(rows, columns),
-          .columns = std::min(rows, columns),
-          .transposed = rows == columns ? prefer_columns : columns > rows};
+  auto tall = kernels::TallBatch::of(kernel_dtype(batch.scalar_type()), batch.size(0),
+                                     batch.size(1), batch.size(2), prefer_columns);
+  tall.data = batch.mutable_data_ptr();
+  return tall;
 }
 
 void* Scratch::take(int64_t bytes) {

@@ -12,8 +12,7 @@ const kernels::Backend* backend_for(at::Device device);
 
 kernels::Dtype kernel_dtype(at::ScalarType dtype);
 
-/// A contiguous (count, rows, columns) tensor. `prefer_columns` settles which side of a square
-/// matrix counts as the long one.
+/// A contiguous (count, rows, columns) tensor; see TallBatch::of.
 kernels::TallBatch tall_batch(const at::Tensor& batch, bool prefer_columns = false);
 
 /// One buffer that is lent again and again, since fresh pages cost as much as a pass over them.

@@ -23,38 +23,45 @@ std::vector<int64_t> first_chunks(std::span<const Block> blocks) {
   return first;
 }
 
+/// Elements [begin, end) of a block, whose packed values start at `packed_offset`.
 template <class T>
-SquareSum<double> run_chunk(Pass pass, const Block& block, const PassArguments& arguments,
-                            int64_t position, int64_t chunk) {
+SquareSum<double> run_elements(Pass pass, const Block& block, const PassArguments& arguments,
+                               int64_t position, Range elements, int64_t packed_offset) {
   const Factors<T> factors = factors_for<T>(arguments, block, position);
-  const int64_t elements = block.rows * block.columns;
-  const int64_t end = std::min(elements, (chunk + 1) * kChunk);
   auto sum = SquareSum<double>::zero();
-  for (int64_t element = chunk * kChunk; element < end;) {
+  for (int64_t element = elements.begin; element < elements.end;) {
     const int64_t column = element % block.columns;
     const Run run{.offset = block.offset + (element / block.columns * block.pitch) + column,
-                  .packed_offset = (position * elements) + element,
-                  .count = std::min(block.columns - column, end - element)};
+                  .packed_offset = packed_offset + element - elements.begin,
+                  .count = std::min(block.columns - column, elements.end - element)};
     current_loops<T>().run_pass(pass, block, arguments, factors, run, sum);
     element += run.count;
   }
   return sum;
 }
 
+auto element_runner(const PassArguments& arguments) {
+  return arguments.weight_dtype == Dtype::Float64 ? run_elements<double> : run_elements<float>;
+}
+
 void run_chunks(Pass pass, std::span<const Block> blocks, const PassArguments& arguments,
                 const std::vector<int64_t>& first, SquareSum<double>* sums) {
-  const auto run = arguments.weight_dtype == Dtype::Float64 ? run_chunk<double> : run_chunk<float>;
-  for_each_index(first.back(), [&](int64_t chunk) {
+  for_each_index(first.back(), [&](int64_t chunk, int64_t) {
     const int64_t position = std::ranges::upper_bound(first, chunk) - first.begin() - 1;
-    const auto sum = run(pass, blocks[position], arguments, position, chunk - first[position]);
+    const Block& block = blocks[position];
+    const int64_t size = block.rows * block.columns;
+    const int64_t begin = (chunk - first[position]) * kChunk;
+    const auto sum = element_runner(arguments)(pass, block, arguments, position,
+                                               {begin, std::min(size, begin + kChunk)},
+                                               (position * size) + begin);
     if (sums != nullptr) sums[chunk] = sum;
   });
 }
 
 template <class T>
-bool normalize_rows(const TallBatch& batch, std::span<const KeySource> keys, T eps,
-                    Workspace& workspace) {
-  const PanelBatch<T> matrices(batch);
+bool normalize_rows(const TallBatch& batch, BandExchange exchange, std::span<const KeySource> keys,
+                    double eps, Workspace& workspace) {
+  const PanelBatch<T> matrices(batch, exchange);
   if (!matrices.fits()) return false;
   const Loops<T>& loops = current_loops<T>();
   const HadamardWindows windows = hadamard_windows(batch.rows);
@@ -64,12 +71,13 @@ bool normalize_rows(const TallBatch& batch, std::span<const KeySource> keys, T e
     const uint64_t key = key_of(keys[matrix.position].stream, *keys[matrix.position].step);
     const Panels<T>& panels = matrix.panels;
     T* factors = matrix.spare;
-    for_each_index(panels.count, [&](int64_t panel) {
+    for_each_index(panels.count, [&](int64_t panel, int64_t) {
       loops.hadamard_forward(panels.data + (panel * panel_size), windows, key);
     });
-    for_each_index(panels.rows / loops.panel_width,
-                   [&](int64_t band) { loops.row_factors(panels, band, eps, factors); });
-    for_each_index(panels.count, [&](int64_t panel) {
+    for_each_index(panels.rows / loops.panel_width, [&](int64_t band, int64_t) {
+      loops.row_factors(panels, band, static_cast<T>(eps), factors);
+    });
+    for_each_index(panels.count, [&](int64_t panel, int64_t) {
       loops.hadamard_back(panels.data + (panel * panel_size), windows, key, factors);
     });
   };
@@ -77,6 +85,10 @@ bool normalize_rows(const TallBatch& batch, std::span<const KeySource> keys, T e
   matrices.for_each(batch.rows * batch.columns <= 4 * kChunk, one_factor_a_row, workspace,
                     normalize);
   return true;
+}
+
+auto row_normalizer(const TallBatch& batch) {
+  return batch.dtype == Dtype::Float64 ? normalize_rows<double> : normalize_rows<float>;
 }
 
 class CpuBackend final : public Backend {
@@ -105,9 +117,22 @@ class CpuBackend final : public Backend {
 
   bool normalize_hadamard_rows(const TallBatch& batch, std::span<const KeySource> keys, double eps,
                                Workspace& workspace) const override {
-    return batch.dtype == Dtype::Float64
-               ? normalize_rows(batch, keys, eps, workspace)
-               : normalize_rows(batch, keys, static_cast<float>(eps), workspace);
+    return row_normalizer(batch)(batch, nullptr, keys, eps, workspace);
+  }
+
+  /// The step is bound by memory, and this way a matrix is copied once instead of twice.
+  bool hadamard_step(std::span<const Block> blocks, const PassArguments& arguments,
+                     const TallBatch& batch, std::span<const KeySource> keys, double eps,
+                     Workspace& workspace) const override {
+    const auto exchange = [&](bool produce, int64_t position, int64_t begin, int64_t end,
+                              void* buffer) {
+      PassArguments through_buffer = arguments;
+      through_buffer.packed = buffer;
+      through_buffer.packed_dtype = batch.dtype;
+      element_runner(arguments)(produce ? Pass::LookAhead : Pass::Apply, blocks[position],
+                                through_buffer, position, {begin, end}, 0);
+    };
+    return arguments.overflowed() || row_normalizer(batch)(batch, exchange, keys, eps, workspace);
   }
 };
 

@@ -16,12 +16,13 @@ struct Run {
   int64_t count;
 };
 
-/// One matrix of a TallBatch.
+/// Up to `panel_width` stored rows of one matrix of a TallBatch.
 template <class T>
-struct TallMatrix {
+struct Band {
   T* data;
+  int64_t index;
   int64_t rows;
-  int64_t columns;
+  int64_t pitch;
   bool transposed;
 };
 
@@ -41,7 +42,6 @@ struct Product {
   T alpha, beta;
 };
 
-/// Counted in tiles.
 struct Range {
   int64_t begin;
   int64_t end;
@@ -55,11 +55,11 @@ struct Loops {
   void (*run_pass)(Pass, const Block&, const PassArguments&, const Factors<T>&, Run,
                    SquareSum<double>& sum);
 
-  /// Copy the tiles that one band of `panel_width` stored rows holds.
-  void (*pack_band)(const TallMatrix<T>&, const Panels<T>&, int64_t band);
-  void (*unpack_band)(const TallMatrix<T>&, const Panels<T>&, int64_t band);
+  void (*pack_band)(const Band<T>&, const Panels<T>&);
+  void (*unpack_band)(const Band<T>&, const Panels<T>&);
 
-  /// The tiles on and above the diagonal of a symmetric product, and their mirror images.
+  /// The tiles on and above the diagonal of a symmetric product, and their mirror images. Here and
+  /// below, ranges count tiles.
   void (*symmetric_tiles)(const Product<T>&, Range rows, Range columns);
   /// tall = tall * square + beta * tall on some rows, through a buffer as large as those rows.
   void (*multiply_rows)(const Panels<T>& tall, const Panels<T>& square, T beta, Range rows,

@@ -61,8 +61,9 @@ void run_symmetric(const Product<T>& product) {
 }  // namespace
 
 template <class T>
-PanelBatch<T>::PanelBatch(const TallBatch& batch)
+PanelBatch<T>::PanelBatch(const TallBatch& batch, BandExchange exchange)
     : batch_(batch),
+      exchange_(exchange),
       padded_rows_(round_up(batch.rows, panel_width<T>())),
       padded_columns_(round_up(batch.columns, panel_width<T>())) {}
 
@@ -74,24 +75,50 @@ bool PanelBatch<T>::fits() const {
 }
 
 template <class T>
+int64_t PanelBatch<T>::bands() const {
+  return (batch_.transposed ? padded_columns_ : padded_rows_) / panel_width<T>();
+}
+
+template <class T>
+int64_t PanelBatch<T>::band_buffers(int64_t threads) const {
+  return exchange_ ? std::min(threads, bands()) * panel_width<T>() * pitch() : 0;
+}
+
+template <class T>
+void PanelBatch<T>::move(bool pack, int64_t position, const Panels<T>& panels, T* buffers) const {
+  const int64_t elements = batch_.rows * batch_.columns;
+  const int64_t band_size = panel_width<T>() * pitch();
+  for_each_index(bands(), [&](int64_t index, int64_t worker) {
+    const int64_t begin = index * band_size;
+    const int64_t end = std::min(elements, begin + band_size);
+    T* data = exchange_ ? buffers + (worker * band_size)
+                        : static_cast<T*>(batch_.data) + (position * elements) + begin;
+    const Band<T> band{data, index, (end - begin) / pitch(), pitch(), batch_.transposed};
+    if (!pack) current_loops<T>().unpack_band(band, panels);
+    if (exchange_) exchange_(pack, position, begin, end, data);
+    if (pack) current_loops<T>().pack_band(band, panels);
+  });
+}
+
+template <class T>
 void PanelBatch<T>::for_each(bool is_small, c10::function_ref<int64_t(int64_t)> spare,
                              Workspace& workspace,
                              c10::function_ref<void(const PackedMatrix<T>&)> work) const {
-  const Loops<T>& loops = current_loops<T>();
   const int64_t packed = padded_rows_ * padded_columns_;
-  const int64_t bands = (batch_.transposed ? padded_columns_ : padded_rows_) / loops.panel_width;
+  // The bands' buffers and the work's spare memory are never in use together.
+  const auto elements_for = [&](int64_t threads) {
+    return packed + std::max(spare(threads), band_buffers(threads));
+  };
   const auto process = [&](int64_t position, T* memory) {
-    T* data = static_cast<T*>(batch_.data) + (position * batch_.rows * batch_.columns);
-    const TallMatrix<T> matrix{data, batch_.rows, batch_.columns, batch_.transposed};
-    const Panels<T> panels{memory, padded_rows_, padded_columns_ / loops.panel_width};
-    for_each_index(bands, [&](int64_t band) { loops.pack_band(matrix, panels, band); });
+    const Panels<T> panels{memory, padded_rows_, padded_columns_ / panel_width<T>()};
+    move(true, position, panels, memory + packed);
     work({position, panels, memory + packed});
-    for_each_index(bands, [&](int64_t band) { loops.unpack_band(matrix, panels, band); });
+    move(false, position, panels, memory + packed);
   };
   constexpr auto kBytes = static_cast<int64_t>(sizeof(T));
   const int64_t threads = available_threads();
   const int64_t workers = std::min(threads, batch_.count);
-  const int64_t each = packed + spare(1);
+  const int64_t each = elements_for(1);
 
   int64_t whole = is_small ? batch_.count : batch_.count - (batch_.count % threads);
   if (whole < 2 || workers * each * kBytes > kMostBytesForWholeMatrices) whole = 0;
@@ -101,7 +128,7 @@ void PanelBatch<T>::for_each(bool is_small, c10::function_ref<int64_t(int64_t)> 
                   [&](int64_t task, int64_t worker) { process(task, memory + (worker * each)); });
   }
   for (int64_t position = whole; position < batch_.count; ++position) {
-    process(position, static_cast<T*>(workspace.take((packed + spare(threads)) * kBytes)));
+    process(position, static_cast<T*>(workspace.take(elements_for(threads) * kBytes)));
   }
 }
 
@@ -142,7 +169,7 @@ void PanelProducts<T>::symmetric(Square& out, const Square& a, const Square& b, 
 template <class T>
 void PanelProducts<T>::shifted(Square& out, const Square& a, double shift) const {
   const int64_t width = panel_width<T>();
-  for_each_index(a.count, [&](int64_t panel) {
+  for_each_index(a.count, [&](int64_t panel, int64_t) {
     const int64_t start = panel * a.rows * width;
     std::copy_n(a.data + start, a.rows * width, out.data + start);
     T* diagonal_tile = out.data + start + (panel * width * width);

@@ -18,10 +18,14 @@ struct PackedMatrix {
   T* spare;  ///< As many elements as were asked for.
 };
 
+/// Stands in for a batch's data: produces or consumes elements [begin, end) of one matrix.
+using BandExchange = c10::function_ref<void(bool produce, int64_t position, int64_t begin,
+                                            int64_t end, void* buffer)>;
+
 template <class T>
 class PanelBatch {
  public:
-  explicit PanelBatch(const TallBatch& batch);
+  explicit PanelBatch(const TallBatch& batch, BandExchange exchange = nullptr);
 
   /// False for matrices so thin that padding them to whole panels would waste much memory.
   bool fits() const;
@@ -35,7 +39,13 @@ class PanelBatch {
                 c10::function_ref<void(const PackedMatrix<T>&)> work) const;
 
  private:
+  int64_t pitch() const { return batch_.transposed ? batch_.rows : batch_.columns; }
+  int64_t bands() const;
+  int64_t band_buffers(int64_t threads) const;
+  void move(bool pack, int64_t position, const Panels<T>& panels, T* buffers) const;
+
   TallBatch batch_;
+  BandExchange exchange_;
   int64_t padded_rows_;
   int64_t padded_columns_;
 };

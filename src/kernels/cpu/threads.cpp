@@ -72,11 +72,13 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t, int64_t)> task
   });
 }
 
-void for_each_index(int64_t count, c10::function_ref<void(int64_t)> task) {
+void for_each_index(int64_t count, c10::function_ref<void(int64_t, int64_t)> task) {
   // More runs than threads, so that a thread that is held up does not hold up the rest.
   const int64_t runs = std::min(count, 4 * available_threads());
-  for_each_task(runs, [&](int64_t run, int64_t) {
-    for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) task(index);
+  for_each_task(runs, [&](int64_t run, int64_t worker) {
+    for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) {
+      task(index, worker);
+    }
   });
 }
 

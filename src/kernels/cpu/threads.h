@@ -15,6 +15,6 @@ int64_t available_threads();
 void for_each_task(int64_t count, c10::function_ref<void(int64_t, int64_t)> task);
 
 /// The same for many short tasks, which threads take in long runs of neighbours.
-void for_each_index(int64_t count, c10::function_ref<void(int64_t)> task);
+void for_each_index(int64_t count, c10::function_ref<void(int64_t, int64_t)> task);
 
 }  // namespace rankone::kernels::cpu

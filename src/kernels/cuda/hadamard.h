@@ -73,7 +73,7 @@ struct HadamardJob {
 
 template <class T, bool kForward>
 struct HadamardKernel {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = 256;
   static constexpr int kResidentCtas = 2;
   static constexpr int kLanes = Cell<T>::kLanes;
 

@@ -29,14 +29,30 @@ struct TileProduct {
   T alpha, beta;
 };
 
+/// The sums of a tile's rows from kRow to kEnd. They are nested members, because compilers keep
+/// an array of vectors on the stack.
+template <class T, int64_t kRow, int64_t kEnd>
+struct RowSums {
+  using V = Vector<T>;
+  V low{T(0)};
+  V high{T(0)};
+  RowSums<T, kRow + 1, kEnd> rest;
+
+  template <class Function>
+  RANKONE_INLINE void for_each(const Function& function) {
+    function(kRow, low, high);
+    if constexpr (kRow + 1 < kEnd) rest.for_each(function);
+  }
+};
+
+template <class T, int64_t kEnd>
+struct RowSums<T, kEnd, kEnd> {};
+
 template <int64_t kFirst, int64_t kRows, class T>
 RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
   using V = Vector<T>;
-  V low[kRows], high[kRows];
-  RANKONE_UNROLL
-  for (int64_t row = 0; row < kRows; ++row) low[row] = high[row] = V(0);
-
-  const T* left = tile.left + kFirst;
+  RowSums<T, kFirst, kFirst + kRows> sums;
+  const T* left = tile.left;
   const T* right = tile.right;
   const T* const end = right + (tile.depth * kTile<T>);
   for (; right != end; left += 4 * kTile<T>, right += 4 * kTile<T>) {
@@ -44,12 +60,11 @@ RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
     for (int64_t k = 0; k < 4 * kTile<T>; k += kTile<T>) {
       const V right_low = V::loadu(right + k);
       const V right_high = V::loadu(right + k + kLanes<T>);
-      RANKONE_UNROLL
-      for (int64_t row = 0; row < kRows; ++row) {
+      sums.for_each([&](int64_t row, V& low, V& high) RANKONE_LAMBDA {
         const V factor(left[k + row]);
-        low[row] = at::vec::fmadd(factor, right_low, low[row]);
-        high[row] = at::vec::fmadd(factor, right_high, high[row]);
-      }
+        low = at::vec::fmadd(factor, right_low, low);
+        high = at::vec::fmadd(factor, right_high, high);
+      });
     }
   }
 
@@ -62,11 +77,11 @@ RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
     const V base = adds ? beta * V::loadu(addend + offset) : V(0);
     at::vec::fmadd(alpha, sum, base).store(out + offset);
   };
-  RANKONE_UNROLL
-  for (int64_t row = 0; row < kRows; ++row) {
-    finish(low[row], (kFirst + row) * kTile<T>);
-    finish(high[row], ((kFirst + row) * kTile<T>)+kLanes<T>);
-  }
+  sums.for_each([&](int64_t row, V& low, V& high) RANKONE_LAMBDA {
+    const int64_t offset = row * kTile<T>;
+    finish(low, offset);
+    finish(high, offset + kLanes<T>);
+  });
 }
 
 /// Covers a tile with groups of rows that are as equal as they can be, such as 6, 5 and 5.

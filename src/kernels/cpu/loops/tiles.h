@@ -42,15 +42,12 @@ void move_edge_tile(T* stored, int64_t pitch, int64_t rows, int64_t columns, boo
 }
 
 template <bool kPack, class T>
-void move_band(const TallMatrix<T>& matrix, const Panels<T>& panels, int64_t band) {
-  const bool transposed = matrix.transposed;
-  const int64_t pitch = transposed ? matrix.rows : matrix.columns;
-  const int64_t stored_rows = transposed ? matrix.columns : matrix.rows;
-  const int64_t rows = smaller(kTile<T>, stored_rows - (band * kTile<T>));
+void move_band(const Band<T>& band, const Panels<T>& panels) {
+  const auto [data, index, rows, pitch, transposed] = band;
   for (int64_t along = 0; along * kTile<T> < pitch; ++along) {
     const int64_t columns = smaller(kTile<T>, pitch - (along * kTile<T>));
-    T* stored = matrix.data + (((band * pitch) + along) * kTile<T>);
-    T* tile = transposed ? tile_at(panels, along, band) : tile_at(panels, band, along);
+    T* stored = data + (along * kTile<T>);
+    T* tile = transposed ? tile_at(panels, along, index) : tile_at(panels, index, along);
     if (rows < kTile<T> || columns < kTile<T>) {
       move_edge_tile<kPack>(stored, pitch, rows, columns, transposed, tile);
       continue;
