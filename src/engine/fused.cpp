@@ -61,7 +61,8 @@ class FusedStep {
       scaled_steps(*frobenius);
     } else if (const auto* nuclear = dynamic_cast<const Nuclear*>(potential)) {
       newton_schulz_steps(nuclear->newton_schulz(), nullptr);
-    } else if (const auto* split = dynamic_cast<const SplitNuclear*>(potential)) {
+    } else if (const auto* split = dynamic_cast<const SplitNuclear*>(potential);
+               split != nullptr && !job_.group.max_grad_norm) {  // Clipping spans the blocks.
       newton_schulz_steps(split->block_potential().newton_schulz(), split);
     } else if (const auto* row_norm = dynamic_cast<const RowNorm*>(potential);
                row_norm != nullptr && row_norm->basis() == Basis::Hadamard) {

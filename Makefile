@@ -1,0 +1,99 @@
+# Needs Python, a C++20 compiler and make. Everything else is installed into $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/dev
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+# A compiler that includes torch takes up to 2 GB, so more than 8 of them outgrow a laptop.
+JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
+CMAKE_FLAGS ?=
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# CMake builds the extension into python/rankone, so the editable install need only point there.
+INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation -Cwheel.cmake=false -Ceditable.mode=inplace --editable
+CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
+	-DPython_EXECUTABLE=$(BIN)/python
+CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: build demo test lint tidy format sanitize install gpu-check clean
+
+$(VENV)/.recipes: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(PIP) $(TORCH) scikit-build-core cmake ninja
+	$(INSTALL_EXTRAS) '.[recipes]'
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.recipes
+	$(INSTALL_EXTRAS) '.[$*]'
+	touch $@
+
+.DEFAULT_GOAL := build
+build: $(VENV)/.recipes
+	$(CONFIGURE) -B $(BUILD) -DRANKONE_PYTHON=ON $(CMAKE_FLAGS)
+	$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target _C
+
+demo: build
+	$(BIN)/rankone compare lm
+
+test: $(VENV)/.test
+	$(CONFIGURE) -B $(BUILD) -DRANKONE_PYTHON=ON -DRANKONE_TESTS=ON $(CMAKE_FLAGS)
+	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+	$(BIN)/ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
+	RANKONE_BUILD_DIR=$(abspath $(BUILD)) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/mypy
+	$(MAKE) tidy
+
+# Files are joined into batches, because parsing torch's headers takes most of the time.
+tidy: $(VENV)/.lint
+	$(CONFIGURE) -B build/tidy -DRANKONE_PYTHON=ON -DRANKONE_TESTS=ON -DRANKONE_CUDA=OFF \
+		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+	PATH=$(BIN):$$PATH run-clang-tidy.py -quiet -j $(JOBS) -p build/tidy \
+		-extra-arg=-Wno-unknown-warning-option '^(?!.*_deps)'
+
+format: $(VENV)/.lint
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+sanitize: $(VENV)/.recipes
+	$(CONFIGURE) -B build/sanitize -DRANKONE_TESTS=ON -DRANKONE_SANITIZE=ON -DRANKONE_CUDA=OFF \
+		-DCMAKE_BUILD_TYPE=None $(CMAKE_FLAGS)
+	$(BIN)/cmake --build build/sanitize -j $(JOBS)
+	$(BIN)/ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
+
+# The C++ library and its CMake package.
+PREFIX ?= $(abspath build/install)
+install: build
+	$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target rankone
+	$(BIN)/cmake --install $(BUILD) --prefix $(PREFIX)
+
+# Uses the torch, scikit-build-core and pytest that $(PYTHON) already has, and no network.
+GPU_SITE := $(abspath build/gpu/site)
+GPU_PYTHON := PYTHONPATH=$(GPU_SITE) $(PYTHON)
+GPU_ARCH = $(shell $(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')")
+GPU_PYTEST_FLAGS ?=
+
+.PHONY: gpu-build gpu-sanitize
+gpu-build:
+	RANKONE_CUDA=ON TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-$(GPU_ARCH)}" \
+		$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+		--target $(GPU_SITE) -Cbuild-dir=build/gpu/cmake .
+
+gpu-check: gpu-build
+	$(GPU_PYTHON) -m pytest -q --device cuda $(GPU_PYTEST_FLAGS)
+	$(GPU_PYTHON) -m rankone.recipes bench --device cuda
+
+gpu-sanitize: gpu-build
+	for tool in memcheck racecheck initcheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(GPU_SITE) compute-sanitizer --tool $$tool \
+			--error-exitcode 1 $(PYTHON) tests/python/every_cuda_kernel.py || exit; \
+	done
+
+clean:
+	rm -rf build python/rankone/_C.*.so python/rankone/_torch_version.txt
