@@ -14,6 +14,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation -Cwheel.cmake=false -Ceditable.mode=inplace --editable
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
 	-DPython_EXECUTABLE=$(BIN)/python
+CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint tidy format sanitize install gpu-check clean
@@ -55,7 +56,12 @@ tidy: $(VENV)/.lint
 	$(CONFIGURE) -B build/tidy -DRANKONE_PYTHON=ON -DRANKONE_TESTS=ON -DRANKONE_CUDA=OFF \
 		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
 	PATH=$(BIN):$$PATH run-clang-tidy.py -quiet -j $(JOBS) -p build/tidy \
-		-extra-arg=-Wno-unknown-warning-option '^(?!.*_deps)'
+		-extra-arg=-Wno-unknown-warning-option -extra-arg=-fno-openmp '^(?!.*_deps)'
+ifneq ($(CUDA_ROOT),)
+	$(BIN)/clang-tidy -quiet src/kernels/cuda/backend.cu -- -x cuda --cuda-host-only -nocudalib \
+		--cuda-path=$(CUDA_ROOT) -Wno-unknown-cuda-version -std=c++20 -Isrc \
+		-isystem $(CUDA_ROOT)/include/cccl -isystem $(wildcard $(VENV)/lib/*/site-packages/torch/include)
+endif
 
 format: $(VENV)/.lint
 	$(BIN)/ruff format

@@ -116,7 +116,7 @@ engine::Group read_group(const py::dict& settings, const py::sequence& rules) {
   read(settings, "max_grad_norm", "a number or None", group.max_grad_norm);
 
   engine::Group result = optim::make_group(group);
-  result.device_lr = device_lr;
+  result.device_lr = std::move(device_lr);
   return result;
 }
 

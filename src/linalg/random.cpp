@@ -9,7 +9,7 @@ namespace rankone::linalg {
 namespace {
 
 template <class Word>
-const at::Tensor& mix_(const at::Tensor& x) {
+at::Tensor mix_(at::Tensor x) {
   using Mixer = kernels::Mixer<Word>;
   using Signed = std::make_signed_t<Word>;
   const auto xor_shift = [&](int shift) {

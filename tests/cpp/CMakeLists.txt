@@ -17,6 +17,10 @@ add_subdirectory(optim)
 add_subdirectory(kernels)
 add_test(NAME optimizers COMMAND rankone_tests --gtest_brief=1)
 
+# Never built here: this puts the example among the files that clang-tidy checks.
+add_library(rankone_example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/train.cpp)
+target_link_libraries(rankone_example PRIVATE rankone)
+
 if(NOT RANKONE_SANITIZE)
   add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR}
                                 --prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)

@@ -43,7 +43,7 @@ struct CudaLauncher {
 
   template <class Kernel>
   static void launch(const Kernel& kernel, int64_t ctas, int64_t shared_bytes) {
-    constexpr int64_t kSharedBytesWithoutAsking = 48 * 1024;
+    constexpr int64_t kSharedBytesWithoutAsking = int64_t{48} << 10;
     if (shared_bytes > kSharedBytesWithoutAsking) {
       C10_CUDA_CHECK(cudaFuncSetAttribute(
           run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes()));
