@@ -1,0 +1,18 @@
+"""Normalized optimizers for PyTorch."""
+
+from rankone._functions import build_info, orthogonalize
+from rankone._presets import OAM, ROBN, SNSU, Lion, Muon, NormalizedSGD
+
+__version__: str = build_info()["version"]
+
+__all__ = [
+    "OAM",
+    "ROBN",
+    "SNSU",
+    "Lion",
+    "Muon",
+    "NormalizedSGD",
+    "__version__",
+    "build_info",
+    "orthogonalize",
+]

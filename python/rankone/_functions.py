@@ -1,0 +1,49 @@
+"""The public functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rankone._binary import _C
+
+Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
+
+
+def orthogonalize(
+    m: torch.Tensor,
+    ns_steps: int = 5,
+    ns_coefficients: Coefficients = "jordan",
+    eps: float = 1e-15,
+    *,
+    ns_dtype: torch.dtype | None = None,
+    fused: bool | None = None,
+) -> torch.Tensor:
+    """Push the singular values of each matrix in `m`, shaped (..., rows, columns), towards 1.
+
+    This is the Newton–Schulz iteration that `Muon` applies, and the arguments are `Muon`'s. The
+    result has the shape and dtype of `m`, and carries no gradient.
+
+    Example:
+        >>> y = rankone.orthogonalize(torch.randn(64, 256))
+        >>> bool(torch.linalg.svdvals(y).max() < 1.25)
+        True
+    """
+    settings = {
+        "ns_steps": ns_steps,
+        "ns_coefficients": ns_coefficients,
+        "eps": eps,
+        "ns_dtype": ns_dtype,
+        "fused": fused,
+    }
+    return _orthogonalize_untraced(m, settings)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _orthogonalize_untraced(m: torch.Tensor, settings: dict[str, Any]) -> torch.Tensor:
+    return _C.orthogonalize(m, settings)
+
+
+def build_info() -> dict[str, Any]:
+    """Describe the binary: its `version`, and the `torch`, `isa`, `threads` and `cuda` it uses."""
+    return _C.build_info()

@@ -1,0 +1,237 @@
+"""The torch.optim.Optimizer that all of ours are presets of."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar, overload
+
+import torch
+
+from rankone import _checkpoint, _engine, _groups, _migration, _routing
+from rankone._groups import CapturableGroup, Defaults, Group
+from rankone._routing import Routing, RoutingEntry
+
+Params = (
+    torch.nn.Module
+    | Iterable[torch.Tensor]
+    | Iterable[tuple[str, torch.Tensor]]
+    | Iterable[dict[str, Any]]
+)
+_Loss = TypeVar("_Loss")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of every optimizer."""
+
+    maximize: bool
+    fused: bool | None
+    capturable: bool
+    seed: int
+    stochastic_rounding: bool | None
+
+
+_OPTIONS: Options = {
+    "maximize": False,
+    "fused": None,
+    "capturable": False,
+    "seed": 0,
+    "stochastic_rounding": None,
+}
+_ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+
+
+class _Placement(NamedTuple):
+    """How routing placed one parameter."""
+
+    rule: _routing.Rule
+    reason: str
+    order: int  # its rank as the user listed the parameters
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Routes parameters into groups, owns their state, and has the engine step them."""
+
+    _name: ClassVar[str]  # stored in checkpoints; in lower case, the optimizer's own rule
+    _router = staticmethod(_routing.route_hidden)
+
+    def __init__(self, params: Params, options: Options, **settings: Any) -> None:
+        if unknown := sorted(options.keys() - _OPTIONS.keys()):
+            raise TypeError(f"{self._name}() got an unexpected keyword argument {unknown[0]!r}")
+        groups = _as_groups(params)
+        self._placements: list[_Placement] = []
+        # Only on request, as in torch: Lightning refuses to clip the gradients of such optimizers.
+        self._step_supports_amp_scaling = bool(options.get("fused") or options.get("capturable"))
+        # torch would add the groups one by one, but what routing adds belongs after all of them.
+        super().__init__([{"params": []}], _groups.plain({**settings, **_OPTIONS, **options}))
+        self.param_groups.clear()
+        # An empty group of each rule has its settings checked, even if no parameter gets it.
+        self._add_groups([{"params": [], "rule": self._rule_defaults().adam_rule}])
+        self.param_groups.clear()
+        for doubt in self._add_groups(groups):
+            warnings.warn(f"rankone.{self._name} {doubt}", stacklevel=3)
+
+    def _rule_defaults(self) -> Defaults:
+        own = {key: value for key, value in self.defaults.items() if key != "differentiable"}
+        shared = {key: own.pop(key) for key in _OPTIONS}
+        overrides = own.pop("adamw") or {}
+        _groups.check_overrides("adamw", overrides, _ADAMW_SETTINGS)
+        own["lr"] = _groups.checked_rate("lr", own["lr"])
+        adamw = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": own["weight_decay"]}
+        adamw |= {"lr": min(own["lr"], 1e-3), **overrides}
+        rules = {self._name.lower(): own, "adamw": adamw}
+        return Defaults(self.defaults["lr"], shared, rules, overrides.get("weight_decay", 0.0))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Route a group's parameters, and append one group for each rule and layout in it."""
+        for doubt in self._add_groups([param_group], is_whole_optimizer=False):
+            warnings.warn(f"rankone.{self._name} {doubt}", stacklevel=2)
+
+    def _add_groups(self, groups: Sequence[Any], is_whole_optimizer: bool = True) -> list[str]:
+        defaults = self._rule_defaults()
+        leading, added, routes = [], [], []
+        for group in groups:
+            given = _groups.read_user_group(group, defaults)
+            group_routes = _routing.route_group(given, defaults.own_rule, self._router)
+            first, *others = _groups.make_groups(given, group_routes, defaults)
+            leading.append(first)
+            added += others
+            routes += group_routes
+        made = leading + added
+        new_groups = [group for group, _ in made]
+        _check_disjoint(self.param_groups + new_groups)
+        _engine.check(self.param_groups + new_groups, {})
+
+        for group in new_groups:
+            group.update(_checkpoint.stamp(self._name))
+            if isinstance(group, CapturableGroup):
+                group.place_lr()
+        order = {route.weight: rank for rank, route in enumerate(routes, len(self._placements))}
+        self._placements += [
+            _Placement(route.rule, route.reason, order[route.weight])
+            for _, members in made
+            for route in members
+        ]
+        self.param_groups.extend(new_groups)
+        return list(_routing.doubts(routes, defaults.own_rule, is_whole_optimizer))
+
+    def routing(self) -> Routing:
+        """Each parameter's name, shape and rule, and why it got that rule."""
+        members = [(p, group["rule"]) for group in self.param_groups for p in group["params"]]
+        names, placements = _engine.all_names(self.param_groups), self._current_placements()
+        return Routing(
+            RoutingEntry(name, tuple(p.shape), rule, why if rule == routed else "changed later")
+            for (p, rule), name, (routed, why, _) in zip(members, names, placements, strict=True)
+        )
+
+    def _current_placements(self) -> list[_Placement]:
+        count = sum(len(group["params"]) for group in self.param_groups)
+        if count == len(self._placements):
+            return self._placements
+        # Someone has edited `param_groups` directly.
+        return [_Placement("", "", index) for index in range(count)]
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Update every parameter that has a gradient. If any is refused, nothing changes."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _update(self) -> None:
+        only_allocates = not self.state and _is_allocation_step(self.param_groups)
+        for group in self.param_groups:
+            if isinstance(group, CapturableGroup):
+                group.place_lr()
+        # GradScaler sets these two for the length of the step.
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        with torch.no_grad():
+            _engine.step(self.param_groups, self.state, grad_scale, found_inf)
+        if only_allocates:
+            for state in self.state.values():
+                state["step"].zero_()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take a checkpoint's settings and copy its state. On an error, nothing changes."""
+        if isinstance(state_dict, Mapping):
+            state_dict = dict(state_dict)
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            replacement = pre_hook(self, state_dict)
+            state_dict = state_dict if replacement is None else replacement
+        _checkpoint.check_is_state_dict(state_dict)
+        if not _checkpoint.is_ours(state_dict):
+            order = [placement.order for placement in self._current_placements()]
+            state_dict = _migration.convert(state_dict, self.param_groups, order, self._name)
+        groups, state = _checkpoint.read(
+            state_dict, self.param_groups, self._name, self._rule_defaults()
+        )
+
+        self.state.clear()
+        self.state.update(state)
+        _overwrite_groups(self.param_groups, groups)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def load_state_dicts(self, *state_dicts: dict[str, Any]) -> None:
+        """Take over from optimizers that shared a model, such as torch's Muon and AdamW."""
+        for state_dict in state_dicts:
+            _checkpoint.check_is_state_dict(state_dict)
+        self.load_state_dict(_migration.merge(state_dicts))
+
+    def __getstate__(self) -> dict[str, Any]:
+        ours = ("_placements", "_step_supports_amp_scaling")
+        return super().__getstate__() | {name: getattr(self, name) for name in ours}
+
+
+def _as_groups(params: Any) -> list[Any]:
+    if isinstance(params, torch.nn.Module):
+        items, groups = list(params.parameters()), [{"params": params}]
+    elif isinstance(params, Iterable) and not isinstance(params, torch.Tensor | Mapping | set):
+        items = list(params)
+        groups = items if items and isinstance(items[0], Mapping) else [{"params": items}]
+    else:
+        raise TypeError(
+            "params must be a module, or a list of tensors, named tensors or groups, but got "
+            f"{type(params).__name__}"
+        )
+    if not items:
+        raise ValueError("optimizer got an empty parameter list")
+    return groups
+
+
+def _check_disjoint(groups: Sequence[Group]) -> None:
+    seen: set[torch.Tensor] = set()
+    params = (param for group in groups for param in group["params"])
+    for name, param in zip(_engine.all_names(groups), params, strict=True):
+        if param in seen:
+            raise ValueError(f"{name} appears in more than one parameter group")
+        seen.add(param)
+
+
+def _is_allocation_step(groups: Sequence[Group]) -> bool:
+    """torch.distributed.checkpoint creates state by a step with lr 0 and gradients of zero."""
+    rates = (group["lr"] for group in groups)
+    # Its zero is on the host; reading any other would wait for the device.
+    if not all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates):
+        return False
+    grads = (param.grad for group in groups for param in group["params"])
+    return not any(grad.is_sparse or grad.any() for grad in grads if grad is not None)
+
+
+def _overwrite_groups(groups: Sequence[Group], loaded: Sequence[Group]) -> None:
+    """In place, and into a tensor `lr`, because captured graphs and users hold on to those."""
+    filled: dict[torch.Tensor, float] = {}
+    for group, settings in zip(groups, loaded, strict=True):
+        lr, value = group["lr"], settings["lr"]
+        if isinstance(lr, torch.Tensor):
+            can_share = filled.setdefault(lr, value) == value
+            settings["lr"] = (lr if can_share else lr.clone()).fill_(value)
+        group.clear()
+        group.update(settings)
+        if isinstance(group, CapturableGroup):
+            group.place_lr()
