@@ -1,0 +1,88 @@
+"""Loads micro-batches, in this process or in workers, with the same result."""
+
+import signal
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from rankone.recipes.data.order import chunks, derive_seed, samples_at
+from rankone.recipes.errors import RecipeError
+from rankone.recipes.settings import Settings
+from rankone.recipes.tasks.base import Batch, Task
+
+
+class Batches:
+    def __init__(self, task: Task, settings: Settings, device: torch.device) -> None:
+        self._task = task
+        self._settings = settings
+        self._device = device
+
+    def passes(self, step: int) -> list[range]:
+        """The positions in the data order that each forward pass of `step` (from 1) takes."""
+        size = self._settings.batch_size
+        return chunks(range((step - 1) * size, step * size), self._settings.samples_per_pass)
+
+    def training(self, steps: range) -> Iterator[Batch]:
+        passes = (positions for step in steps for positions in self.passes(step))
+        return self._load(_Training(self._task, self._settings.seed), passes)
+
+    def validation(self) -> Iterator[Batch]:
+        size = self._task.data.val_size
+        count = min(size, self._settings.eval_samples or size)
+        passes = chunks(range(count), self._settings.samples_per_pass)
+        return self._load(_Validation(self._task, count), passes)
+
+    def _load(self, source: "_Source", passes: Iterable[range]) -> Iterator[Batch]:
+        loader = DataLoader(
+            source,
+            batch_size=None,
+            sampler=passes,
+            num_workers=self._settings.workers,
+            worker_init_fn=_ignore_interrupts,
+            pin_memory=self._device.type == "cuda" and self._settings.workers > 0,
+        )
+        for batch in loader:
+            if isinstance(batch, RecipeError):
+                raise batch
+            inputs, targets = (part.to(self._device, non_blocking=True) for part in batch)
+            yield inputs, targets
+
+
+class _Source(Dataset[Batch | RecipeError]):
+    def __getitem__(self, positions: range) -> Batch | RecipeError:
+        try:
+            return self.load(positions)
+        except RecipeError as error:
+            # Raised in a worker, it would come back wrapped in a traceback.
+            return error
+
+    def load(self, positions: range) -> Batch:
+        raise NotImplementedError
+
+
+class _Training(_Source):
+    def __init__(self, task: Task, seed: int) -> None:
+        self._task = task
+        self._seed = seed
+
+    def load(self, positions: range) -> Batch:
+        torch.default_generator.manual_seed(derive_seed(self._seed, "augment", positions.start))
+        size = self._task.data.train_size
+        return self._task.train_batch(samples_at(positions, size, self._seed))
+
+
+class _Validation(_Source):
+    def __init__(self, task: Task, count: int) -> None:
+        self._task = task
+        self._count = count
+
+    def load(self, positions: range) -> Batch:
+        # Evenly spaced, since a folder's images are sorted by class.
+        return self._task.val_batch(np.array(positions) * self._task.data.val_size // self._count)
+
+
+def _ignore_interrupts(worker: int) -> None:
+    """After Ctrl-C the run finishes its step, and needs its workers for that."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

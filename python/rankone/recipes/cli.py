@@ -1,0 +1,161 @@
+"""The command line. Each command imports its libraries only once it is chosen."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rankone.recipes.errors import RecipeError
+from rankone.recipes.presets import PRESET_NAMES, resolve
+from rankone.recipes.settings import OPTIMIZERS, SETTINGS_OF_TASK, flatten, split_assignment
+
+_EXTRA_MODULES = frozenset(
+    {"jinja2", "matplotlib", "numpy", "PIL", "pyarrow", "rich", "sklearn"}
+    | {"tensorboard", "timm", "torchvision", "transformers"}
+)
+# Settings with a flag of their own: the flag's placeholder and its help.
+_SETTING_FLAGS = {
+    "data": ("PATH", "your own text (lm) or images (vit)"),
+    "steps": ("N", "how many optimizer steps"),
+    "lr": ("X", "the peak learning rate; in a comparison, the middle of every search"),
+    "seed": ("S", "decides the initial weights and the data order (default: 0)"),
+    "batch_size": ("N", "samples a step"),
+    "micro_batch_size": ("N", "samples a pass; gradients accumulate to the batch size"),
+    "tokenizer": ("NAME", "lm: bytes, or a Hugging Face tokenizer's name or folder"),
+    "device": ("NAME", "cpu, cuda, cuda:1, mps... (default: an accelerator if there is one)"),
+    "precision": ("NAME", "fp32, bf16, fp16 or auto"),
+    "threads": ("N", "CPU threads (default: torch's choice)"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
+        return int(args.run(args))
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        if module not in _EXTRA_MODULES:
+            raise
+        return _fail(f"this command needs {module}: pip install 'rankone[recipes]'")
+    except RecipeError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except KeyboardInterrupt:
+        hint = "" if "bench" in argv[:1] else "; add --resume to continue"
+        return _fail(f"interrupted{hint}", status=130)
+
+
+def _fail(message: str, status: int = 2) -> int:
+    print("rankone:", *message.splitlines(), file=sys.stderr)
+    return status
+
+
+def _parser(with_bench: bool) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rankone", description="Train with, compare and time rankone's optimizers."
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+
+    train = command("train", "train one model with one optimizer")
+    train.add_argument(
+        "--optimizer",
+        required=True,
+        metavar="NAME",
+        help=f"{', '.join(OPTIMIZERS)}; options follow colons, as in robn:basis=haar",
+    )
+    _add_run_arguments(train)
+    train.add_argument("--show-settings", action="store_true", help="list the settings and stop")
+    train.set_defaults(run=_train)
+
+    compare = command("compare", "train with every optimizer on equal terms and write a report")
+    _add_run_arguments(compare)
+    _add_search_arguments(compare)
+    compare.set_defaults(run=_compare)
+
+    bench = command("bench", "time optimizer steps against other libraries")
+    if with_bench:
+        from rankone.recipes import bench as benchmark
+
+        benchmark.add_arguments(bench)
+        bench.set_defaults(run=benchmark.run)
+    return parser
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", choices=SETTINGS_OF_TASK)
+    parser.add_argument("--preset", choices=PRESET_NAMES, help="default: small")
+    for name, (placeholder, about) in _SETTING_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=placeholder, help=about)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change any setting, such as layers=4 or optimizer.weight_decay=0.05; repeatable",
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
+    parser.add_argument(
+        "--resume", action="store_true", help="continue in --out, or in the latest default folder"
+    )
+
+
+def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the comparison")
+    group.add_argument(
+        "--optimizers",
+        nargs="+",
+        metavar="NAME",
+        help="default: all; options follow colons, so robn robn:basis=haar compares two bases",
+    )
+    depth = group.add_mutually_exclusive_group()
+    for flag, about in (
+        ("quick", "one rate and one seed; the default for lm's small preset on its built-in text"),
+        ("full", "five rates, then three seeds; the default otherwise"),
+    ):
+        depth.add_argument(f"--{flag}", dest="depth", action="store_const", const=flag, help=about)
+    group.add_argument("--rates", type=int, metavar="N", help="learning rates in each search")
+    group.add_argument(
+        "--rate-factor", type=float, metavar="X", help="between neighbouring rates (default: 2)"
+    )
+    group.add_argument("--seeds", type=int, metavar="N", help="seeds at each best rate")
+    group.add_argument(
+        "--jobs",
+        type=int,
+        default=1,
+        metavar="N",
+        help="runs at once, one thread each; they contend, so their timings are rougher",
+    )
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, str]:
+    flags = {name: value for name in _SETTING_FLAGS if (value := getattr(args, name)) is not None}
+    return dict(map(split_assignment, args.set)) | flags
+
+
+def _train(args: argparse.Namespace) -> int:
+    overrides = _overrides(args)
+    if args.show_settings:
+        settings = resolve(args.task, args.preset or "small", args.optimizer, overrides)
+        print(*(f"{key}={value}" for key, value in flatten(settings).items()), sep="\n")
+        return 0
+    from rankone.recipes.train_command import run_training
+
+    return run_training(args.task, args.preset, args.optimizer, overrides, args.out, args.resume)
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from rankone.recipes.comparison.command import run_comparison
+    from rankone.recipes.comparison.plan import DEPTHS
+
+    chosen = {
+        name: value
+        for name in ("preset", "optimizers", "rates", "rate_factor", "seeds")
+        if (value := getattr(args, name)) is not None
+    }
+    choices = DEPTHS.get(args.depth, {}) | chosen
+    return run_comparison(args.task, _overrides(args), choices, args.out, args.resume, args.jobs)

@@ -1,0 +1,1 @@
+"""`rankone compare`: a learning-rate search and several seeds for each optimizer, and a report."""

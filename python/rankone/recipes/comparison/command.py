@@ -1,0 +1,140 @@
+"""`rankone compare`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rankone.recipes import storage
+from rankone.recipes.comparison import plots
+from rankone.recipes.comparison.plan import Plan, default_choices
+from rankone.recipes.comparison.report import render_report
+from rankone.recipes.comparison.results import gather
+from rankone.recipes.comparison.runner import Runner, ended_runs
+from rankone.recipes.comparison.table import caveats, result_table
+from rankone.recipes.errors import RecipeError
+from rankone.recipes.machine import Machine
+from rankone.recipes.optimizers import build_optimizer
+from rankone.recipes.run_folder import Record
+from rankone.recipes.settings import differences
+from rankone.recipes.tasks import Task, load_task
+from rankone.recipes.terminal import ProgressBar, announce_data, deferred_interrupts, new_console
+from rankone.recipes.trainer import total_steps
+
+_PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
+
+
+def run_comparison(
+    task_name: str,
+    overrides: dict[str, str],
+    choices: Mapping[str, Any],
+    out: Path | None,
+    resume: bool,
+    jobs: int,
+) -> int:
+    """`choices` holds those of the plan's fields that the command line gave."""
+    if jobs < 1:
+        raise RecipeError(f"--jobs must be 1 or more, got {jobs}")
+    out = out or storage.numbered_folder(Path("runs", f"compare-{task_name}"), latest=resume)
+    console = new_console()
+    with storage.claim(out) as cache:
+        if resume and (out / _PLAN).exists():
+            plan, most_jobs = _resumed_plan(out, task_name, overrides, choices)
+        else:
+            plan, most_jobs = _new_plan(out, task_name, overrides, choices), 1
+        with console.status("Reading the data"):
+            task = load_task(plan.shared, cache)
+            _check_optimizers(plan, task)
+        summaries = ended_runs(plan, task, out)
+        if plan.pending(summaries):
+            most_jobs = max(most_jobs, jobs)
+        storage.write_json(out / _PLAN, {**dataclasses.asdict(plan), "jobs": most_jobs})
+
+        announce_data(console, task.data)
+        steps = total_steps(plan.shared, task)
+        console.print(f"{plan.run_count} runs of {steps:,} steps, in {out}")
+        with ProgressBar(console, plan.run_count) as bar, deferred_interrupts() as interrupted:
+            runner = Runner(plan, task, out, summaries, bar, interrupted)
+            if jobs == 1:
+                runner.run_here()
+            else:
+                runner.run_in_processes(jobs, cache)
+        results = gather(plan, summaries, out, most_jobs)
+        _write_results(results, out)
+    _print_results(results, console)
+    console.print(f"Report: {out / _REPORT}\nPlot:   {out / _PLOT}")
+    return 0
+
+
+def _new_plan(out: Path, task: str, overrides: dict[str, str], choices: Mapping[str, Any]) -> Plan:
+    if (out / _PLAN).exists():
+        raise RecipeError(f"{out}: holds a comparison; add --resume, or choose another --out")
+    for name in (_RESULTS, _REPORT, _PLOT):
+        if (out / name).exists():
+            raise RecipeError(f"{out / name}: would be overwritten; choose another --out")
+    defaults = default_choices(task, choices.get("preset", "small"), overrides)
+    return _plan(task=task, overrides=overrides, **{**defaults, **choices})
+
+
+def _resumed_plan(
+    out: Path, task: str, overrides: dict[str, str], choices: Mapping[str, Any]
+) -> tuple[Plan, int]:
+    """The saved plan with any wider search, and the most runs that it had going at once."""
+    saved = storage.read_json(out / _PLAN)
+    try:
+        jobs = saved.pop("jobs")
+        before = Plan(**saved)
+    except (KeyError, TypeError) as error:
+        raise RecipeError(f"{out / _PLAN}: is not a comparison's plan: {error}") from error
+    if task != before.task:
+        raise RecipeError(f"{out}: holds a comparison on {before.task}, not {task}")
+    plan = _plan(**{**saved, **choices, "overrides": before.overrides | overrides})
+    same_optimizers = dataclasses.replace(plan, optimizers=before.optimizers)
+    if changed := differences(before.shared, same_optimizers.shared):
+        raise RecipeError(f"{out}: holds another comparison: {'; '.join(changed[:4])}")
+    return plan, jobs
+
+
+def _plan(**fields: Any) -> Plan:
+    plan = Plan(**fields)
+    if plan.shared.data is None:
+        return plan
+    # Stored whole, so that the comparison can resume from another directory.
+    return dataclasses.replace(plan, overrides=plan.overrides | {"data": plan.shared.data})
+
+
+def _check_optimizers(plan: Plan, task: Task) -> None:
+    """A mistake in the last optimizer's options must not wait for the others to finish."""
+    Machine(plan.shared)
+    model = task.build_model()
+    for settings in plan.centres.values():
+        build_optimizer(settings, task, model, total_steps(settings, task))
+
+
+def _write_results(results: Record, out: Path) -> None:
+    storage.write_json(out / _RESULTS, results)
+    with storage.replacing(out / _REPORT) as file:
+        file.write(render_report(results).encode(errors="replace"))
+    with storage.replacing(out / _PLOT) as file:
+        file.write(plots.render(results, [plots.loss_by_step, plots.loss_by_time], "png"))
+
+
+def _print_results(results: Record, console: Console) -> None:
+    headings, rows = result_table(results)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for position, heading in enumerate(headings):
+        table.add_column(
+            heading.replace(", ", "\n"),
+            justify="right" if position else "left",
+            no_wrap=position > 0,
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*row)
+    console.print(table, soft_wrap=False)
+    for caveat in caveats(results):
+        console.print(caveat)

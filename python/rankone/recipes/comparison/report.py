@@ -1,0 +1,32 @@
+"""The report: one HTML file that needs nothing else."""
+
+import base64
+from importlib import resources
+
+import jinja2
+
+from rankone.recipes.comparison import plots
+from rankone.recipes.comparison.results import ranked
+from rankone.recipes.comparison.table import caveats, result_table
+from rankone.recipes.run_folder import Record
+
+
+def render_report(results: Record) -> str:
+    def chart(*panels: plots.Panel) -> str:
+        image = base64.b64encode(plots.render(results, panels, "svg")).decode()
+        return f"data:image/svg+xml;base64,{image}"
+
+    source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
+        source
+    )
+    headings, rows = result_table(results)
+    return template.render(
+        results=results,
+        entries=ranked(results),
+        headings=headings,
+        rows=rows,
+        caveats=caveats(results),
+        loss_chart=chart(plots.loss_by_step, plots.loss_by_time),
+        sensitivity_chart=chart(plots.sensitivity) if results["rates"] > 1 else None,
+    )

@@ -1,0 +1,136 @@
+"""Carries out a plan's runs, here or in several processes."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.synchronize import Event
+from pathlib import Path
+
+from rankone.recipes.comparison.plan import Plan, Trial, label_of
+from rankone.recipes.errors import RecipeError
+from rankone.recipes.run_folder import Record, RunFolder
+from rankone.recipes.settings import Settings
+from rankone.recipes.tasks import Task, load_task
+from rankone.recipes.terminal import ProgressBar
+from rankone.recipes.trainer import total_steps
+from rankone.recipes.training import check_same_data, train
+
+
+def folder_of(trial: Trial, out: Path) -> RunFolder:
+    return RunFolder(out / trial.folder, keep_weights=False)
+
+
+def ended_runs(plan: Plan, task: Task, out: Path) -> dict[Trial, Record]:
+    """The summaries already in `out`, each checked to belong to this plan and this data."""
+    summaries: dict[Trial, Record] = {}
+    while True:
+        found = {}
+        for trial in plan.pending(summaries):
+            folder = folder_of(trial, out)
+            folder.check_usable(plan.settings_of(trial), resume=True)
+            if summary := folder.summary():
+                check_same_data(summary, task.data.fingerprint, folder)
+                found[trial] = summary
+        if not found:
+            return summaries
+        summaries |= found
+
+
+@dataclasses.dataclass
+class Runner:
+    plan: Plan
+    task: Task
+    out: Path
+    summaries: dict[Trial, Record]
+    bar: ProgressBar
+    should_stop: Callable[[], bool]
+
+    def run_here(self) -> None:
+        while pending := self.plan.pending(self.summaries):
+            self._record(pending[0], self._train(pending[0]))
+
+    def run_in_processes(self, jobs: int, cache: Path) -> None:
+        # A forked child could use neither CUDA nor the parent's OpenMP threads.
+        context = multiprocessing.get_context("spawn")
+        stop = context.Event()
+        running: dict[Future[Record], Trial] = {}
+        with ProcessPoolExecutor(jobs, context, _start_worker, (stop,)) as pool:
+            try:
+                while pending := self.plan.pending(self.summaries):
+                    waiting = [trial for trial in pending if trial not in running.values()]
+                    for trial in waiting[: jobs - len(running)]:
+                        job = (self.plan.settings_of(trial), folder_of(trial, self.out), cache)
+                        running[pool.submit(_train_in_worker, *job)] = trial
+                    self.bar.update(len(self.summaries), f"{len(running)} runs at once")
+                    done, _ = wait(running, timeout=0.25, return_when=FIRST_COMPLETED)
+                    for future in done:
+                        self._record(running.pop(future), future.result())
+                    if self.should_stop():
+                        raise KeyboardInterrupt
+            except BrokenProcessPool as error:
+                raise RecipeError(
+                    f"one of the {jobs} processes died, perhaps out of memory; "
+                    "continue with --resume and fewer --jobs"
+                ) from error
+            finally:
+                stop.set()
+
+    def _train(self, trial: Trial) -> Record:
+        settings = self.plan.settings_of(trial)
+        steps = total_steps(settings, self.task)
+
+        def show(record: Record) -> None:
+            self.bar.update(len(self.summaries) + record["step"] / steps, _name(trial))
+
+        return train(self.task, settings, folder_of(trial, self.out), show, self.should_stop)
+
+    def _record(self, trial: Trial, summary: Record) -> None:
+        self.summaries[trial] = summary
+        outcome = f"diverged by step {summary['steps']}"
+        if summary["status"] == "finished":
+            outcome = f"val loss {summary['initial_val_loss']:.3f} -> {summary['val_loss']:.3f}"
+        count = f"[{len(self.summaries)}/{self.plan.run_count}]"
+        self.bar.update(len(self.summaries), _name(trial))
+        self.bar.print(f"{count} {_name(trial)}: {outcome}")
+
+
+def _name(trial: Trial) -> str:
+    return f"{label_of(trial.optimizer)}, lr {trial.lr:g}, seed {trial.seed}"
+
+
+@dataclasses.dataclass
+class _Worker:
+    """What a worker process keeps between its runs."""
+
+    stop: Event
+    task: Task | None = None
+
+
+_worker: _Worker
+
+
+def _start_worker(stop: Event) -> None:
+    global _worker
+    _worker = _Worker(stop)
+    # The parent takes Ctrl-C, and `stop` lets each run save its checkpoint first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _train_in_worker(settings: Settings, folder: RunFolder, cache: Path) -> Record:
+    if _worker.task is None:
+        _worker.task = load_task(settings, cache)
+    settings = dataclasses.replace(settings, threads=settings.threads or 1)
+    return train(_worker.task, settings, folder, should_stop=_worker.stop.is_set)

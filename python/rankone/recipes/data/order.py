@@ -1,0 +1,41 @@
+"""The data order, as a pure function of the seed and a sample's position in the run.
+
+Nothing here has state, so a run can resume at any step and any process can load any micro-batch.
+"""
+
+import functools
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+def derive_seed(seed: int, purpose: str, position: int = 0) -> int:
+    digest = hashlib.sha256(f"{seed} {purpose} {position}".encode()).digest()
+    return int.from_bytes(digest[:7], "little")
+
+
+def samples_at(positions: range, size: int, seed: int) -> Indices:
+    """Which of `size` samples come at these positions. Each epoch is a fresh shuffle of all."""
+    epochs, offsets = np.divmod(np.arange(positions.start, positions.stop), size)
+    return np.concatenate(
+        [_shuffle(size, seed, int(epoch))[offsets[epochs == epoch]] for epoch in np.unique(epochs)]
+    )
+
+
+def chunks(positions: range, size: int) -> list[range]:
+    return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+
+def hold_out(size: int, fraction: float) -> tuple[Indices, Indices]:
+    """Training and validation indices, one or more of each. Every seed gets the same split."""
+    count = min(max(1, round(size * fraction)), size - 1)
+    shuffled = np.random.default_rng(0).permutation(size)
+    return np.sort(shuffled[count:]), np.sort(shuffled[:count])
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(size: int, seed: int, epoch: int) -> Indices:
+    return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(size)

@@ -1,0 +1,7 @@
+class RecipeError(Exception):
+    """A problem that the user can mend. The command prints it on one line, with no traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, which may run to many lines."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,0 +1,103 @@
+"""Where a run computes: the device, its precision, its clock and its memory."""
+
+import os
+import platform
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rankone
+from rankone.recipes.errors import RecipeError, first_line
+from rankone.recipes.settings import Settings
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Machine:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.device = _choose_device(settings.device)
+        self._on_cuda = self.device.type == "cuda"
+        self.precision = settings.precision
+        if self.precision == "auto":
+            # Without bf16 units, as on most CPUs, bf16 is many times slower than fp32.
+            native = self._on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+            self.precision = "bf16" if native else "fp32"
+
+    @contextmanager
+    def configured(self) -> Iterator[None]:
+        """Applies the settings that torch keeps for the whole process, for one run."""
+        threads = torch.get_num_threads()
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        if self._settings.threads:
+            torch.set_num_threads(self._settings.threads)
+        if self._settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        if self._on_cuda:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise RecipeError(
+                f"{self.device} is out of memory at {self._settings.samples_per_pass} samples a "
+                "pass; a lower --micro-batch-size keeps the batch and takes less"
+            ) from error
+        finally:
+            if self._settings.threads:
+                torch.set_num_threads(threads)
+            if self._settings.deterministic:
+                torch.use_deterministic_algorithms(deterministic)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(
+            self.device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"
+        )
+
+    def clock(self) -> float:
+        """The time, once the device has finished what it was given."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def peak_memory(self) -> int:
+        """Bytes of the run's tensors on CUDA; elsewhere, of the whole process since it began."""
+        if self._on_cuda:
+            return torch.cuda.max_memory_allocated(self.device)
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": str(self.device),
+            "hardware": torch.cuda.get_device_name(self.device) if self._on_cuda else _processor(),
+            "threads": torch.get_num_threads(),
+            "precision": self.precision,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "rankone": rankone.build_info()["version"],
+        }
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise RecipeError(f"device {name!r} is not available: {first_line(error)}") from error
+    return probe.device
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

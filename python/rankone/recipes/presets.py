@@ -1,0 +1,162 @@
+"""The `small` and `paper` settings of each task. docs/recipes.md says which are our own choices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankone.recipes.settings import SETTINGS_OF_TASK, Settings, override, parse_optimizer
+
+PRESET_NAMES = ("small", "paper")
+_WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "snsu", "robn")
+
+
+@dataclass(frozen=True)
+class _Preset:
+    settings: dict[str, Any]
+    rates: dict[str, float]
+    adamw_group: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def _rates(
+    adamw: float, normalizedsgd: float, lion: float, muon: float, robn: float, oam: float
+) -> dict[str, float]:
+    # The paper that defines SNSU runs it at Muon's rate.
+    rates = {"adamw": adamw, "normalizedsgd": normalizedsgd, "lion": lion, "muon": muon}
+    return rates | {"snsu": muon, "robn": robn, "oam": oam}
+
+
+_PRESETS = {
+    ("lm", "small"): _Preset(
+        settings={
+            "width": 96,
+            "layers": 2,
+            "heads": 4,
+            "ffn_width": 256,
+            "context": 64,
+            "batch_size": 16,
+            "steps": 400,
+            "eval_samples": 512,
+        },
+        rates=_rates(adamw=1.5e-3, normalizedsgd=2e-3, lion=5e-4, muon=2e-2, robn=2e-3, oam=1e-3),
+        adamw_group={"lr": 3e-3},
+    ),
+    ("lm", "paper"): _Preset(
+        settings={
+            "width": 768,
+            "layers": 10,
+            "heads": 12,
+            "ffn_width": 3072,
+            "context": 2048,
+            "learned_positions": True,
+            "tokenizer": "openai-community/gpt2",
+            "min_vocabulary": 50257,
+            "batch_size": 512,
+            "micro_batch_size": 8,
+            "steps": 2560,
+            "warmup": 0.1,
+            "precision": "auto",
+            "eval_samples": 512,
+            "evaluations": 40,
+            "checkpoint_seconds": 600.0,
+        },
+        rates=_rates(adamw=3e-4, normalizedsgd=1e-3, lion=1e-4, muon=2e-2, robn=1.5e-3, oam=1e-3),
+        adamw_group={"lr": 1e-3},
+        options={"oam": {"warmup_steps": 1000}},
+    ),
+    ("vit", "small"): _Preset(
+        settings={
+            "width": 64,
+            "layers": 3,
+            "heads": 4,
+            "ffn_width": 128,
+            "batch_size": 64,
+            "steps": 400,
+            "eval_samples": 2000,
+        },
+        rates=_rates(adamw=2e-3, normalizedsgd=4e-3, lion=5e-4, muon=1e-2, robn=4e-3, oam=1e-3),
+        adamw_group={"lr": 2e-3},
+    ),
+    ("vit", "paper"): _Preset(
+        settings={
+            "width": 768,
+            "layers": 12,
+            "heads": 12,
+            "ffn_width": 3072,
+            "image_size": 224,
+            "patch_size": 16,
+            "rgb": True,
+            "augment": True,
+            "mixup": 0.8,
+            "cutmix": 1.0,
+            "label_smoothing": 0.1,
+            "drop_path": 0.1,
+            "batch_size": 1024,
+            "micro_batch_size": 128,
+            "epochs": 150.0,
+            "warmup": 7 / 150,
+            "precision": "auto",
+            "evaluations": 150,
+            "workers": 8,
+            "checkpoint_seconds": 600.0,
+        },
+        rates=_rates(adamw=3e-4, normalizedsgd=1e-3, lion=1e-4, muon=3e-3, robn=1.5e-3, oam=1e-3),
+        adamw_group={"lr": 3e-4, "eps": 1e-9},
+        options={
+            "adamw": {"eps": 1e-9},
+            "muon": {"weight_decay": 0.07},
+            "robn": {"basis": "gaussian"},
+        },
+    ),
+    ("mlp", "small"): _Preset(
+        settings={
+            "samples": 60_000,
+            "features": 64,
+            "informative": 32,
+            "width": 128,
+            "layers": 4,
+            "batch_size": 512,
+            "steps": 1000,
+            "schedule": "constant",
+            "warmup": 0.0,
+            "monitor_every": 1,
+        },
+        rates=_rates(adamw=2e-3, normalizedsgd=4e-3, lion=5e-4, muon=1e-2, robn=4e-3, oam=1e-3),
+    ),
+    ("mlp", "paper"): _Preset(
+        settings={
+            "samples": 600_000,
+            "features": 512,
+            "informative": 256,
+            "width": 1024,
+            "layers": 10,
+            "batch_size": 4096,
+            "steps": 19_954,
+            "schedule": "constant",
+            "warmup": 0.0,
+            "monitor_every": 1,
+            "evaluations": 50,
+            "checkpoint_seconds": 120.0,
+        },
+        rates=_rates(adamw=3e-4, normalizedsgd=1e-3, lion=1e-4, muon=1e-3, robn=1e-3, oam=1e-3),
+        options={"robn": {"basis": "gaussian"}},
+    ),
+}
+
+
+def resolve(task: str, preset: str, optimizer: str, overrides: Mapping[str, str]) -> Settings:
+    """The preset's settings for `optimizer`, a name with any options, under `overrides`."""
+    name, own_overrides = parse_optimizer(optimizer)
+    chosen = _PRESETS[task, preset]
+    options = dict(chosen.options.get(name, {}))
+    if name in _WITH_ADAMW_GROUP:
+        options |= {f"adamw.{key}": value for key, value in chosen.adamw_group.items()}
+    settings = SETTINGS_OF_TASK[task](
+        task=task,
+        preset=preset,
+        optimizer=name,
+        optimizer_options=options,
+        lr=chosen.rates[name],
+        **chosen.settings,
+    )
+    return override(settings, {**overrides, **own_overrides})

@@ -1,0 +1,56 @@
+"""Condenses a run's metrics into `summary.json`."""
+
+import math
+import statistics
+
+import torch
+
+from rankone.recipes.machine import Machine
+from rankone.recipes.run_folder import Record
+from rankone.recipes.tasks import Task
+from rankone.recipes.trainer import Trainer
+
+# A normalized step is bounded, so too high a rate often ends in a huge loss and not in NaN.
+_DIVERGED_RATIO = 2.0
+_CLOSING_SHARE = 0.05
+
+
+def summarize(
+    history: list[Record], task: Task, trainer: Trainer, machine: Machine, peak_memory: int
+) -> Record:
+    start, *steps = history
+    last = steps[-1]
+    closing = steps[-math.ceil(_CLOSING_SHARE * len(steps)) :]
+    training: Record = {
+        name: statistics.fmean(record[name] for record in closing)
+        for name in ("train_loss", "train_accuracy")
+        if name in last
+    }
+    val_loss = last.get("val_loss", math.nan)
+    losses = (val_loss, training["train_loss"])
+    diverged = (
+        not all(map(math.isfinite, losses)) or min(losses) > _DIVERGED_RATIO * start["val_loss"]
+    )
+    final = {name: None if diverged else last[name] for name in start if name.startswith("val_")}
+    optimizer_seconds = [record["optimizer_seconds"] for record in steps]
+    return {
+        "status": "diverged" if diverged else "finished",
+        "steps": last["step"],
+        **final,
+        "initial_val_loss": start["val_loss"],
+        **training,
+        "train_seconds": last["seconds"],
+        "optimizer_seconds": sum(optimizer_seconds),
+        "optimizer_ms_per_step": 1000 * statistics.median(optimizer_seconds),
+        "peak_memory_bytes": peak_memory,
+        "optimizer_state_bytes": _state_bytes(trainer.optimizer),
+        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "data": task.data.description,
+        "data_fingerprint": task.data.fingerprint,
+        "machine": machine.describe(),
+    }
+
+
+def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))

@@ -1,0 +1,42 @@
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankone.recipes.data.order import Indices
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    description: str
+    train_size: int
+    val_size: int
+    fingerprint: str
+    notes: list[str]
+
+
+class Task(ABC):
+    """A data set and a model from its inputs to logits. Runs of any seed or optimizer share one."""
+
+    data: DataInfo
+    label_smoothing = 0.0
+    reports_accuracy = True
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new model, initialized from torch's global generator."""
+
+    @abstractmethod
+    def train_batch(self, indices: Indices) -> Batch:
+        """Inputs and targets. Augmentation draws from torch's global generator, and no other."""
+
+    @abstractmethod
+    def val_batch(self, indices: Indices) -> Batch: ...
+
+    def routed(self, model: nn.Module) -> Any:
+        """What a rankone optimizer is given to route."""
+        return model

@@ -1,0 +1,81 @@
+"""`rankone train`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Console
+
+from rankone.recipes import storage
+from rankone.recipes.presets import resolve
+from rankone.recipes.run_folder import Record, RunFolder
+from rankone.recipes.settings import Settings, override, parse_optimizer
+from rankone.recipes.tasks import load_task
+from rankone.recipes.terminal import ProgressBar, announce_data, deferred_interrupts, new_console
+from rankone.recipes.trainer import total_steps
+from rankone.recipes.training import train
+
+
+def run_training(
+    task_name: str,
+    preset: str | None,
+    optimizer: str,
+    overrides: Mapping[str, str],
+    out: Path | None,
+    resume: bool,
+) -> int:
+    name, own_overrides = parse_optimizer(optimizer)
+    settings = resolve(task_name, preset or "small", optimizer, overrides)
+    out = out or storage.numbered_folder(Path("runs", f"{task_name}-{name}"), latest=resume)
+    folder = RunFolder(out)
+    console = new_console()
+    with storage.claim(out) as cache:
+        saved = folder.saved_settings() if resume else None
+        if saved is not None and saved.task == task_name:
+            # What the command leaves out is as it was; what it gives must agree.
+            named = dataclasses.replace(saved, optimizer=name, preset=preset or saved.preset)
+            settings = override(named, {**overrides, **own_overrides})
+        folder.check_usable(settings, resume=resume)
+        summary = folder.summary()
+        if summary is None:
+            summary = _train_with_progress(settings, folder, cache, console)
+        else:
+            console.print("This run has already ended.")
+    console.print(_outcome(summary))
+    console.print(f"Results are in {out}")
+    return int(summary["status"] == "diverged")
+
+
+def _train_with_progress(
+    settings: Settings, folder: RunFolder, cache: Path, console: Console
+) -> Record:
+    with console.status("Reading the data"):
+        task = load_task(settings, cache)
+    announce_data(console, task.data)
+    total = total_steps(settings, task)
+    with ProgressBar(console, total) as bar, deferred_interrupts() as interrupted:
+
+        def show(record: Record) -> None:
+            step = f"step {record['step']:>{len(str(total))}}/{total}"
+            bar.update(record["step"], f"{step}  {_measures(record, 'train')}")
+            if "val_loss" in record:
+                bar.print(f"{step}  {_measures(record, 'val')}")
+
+        return train(task, settings, folder, show, interrupted)
+
+
+def _measures(record: Record, split: str) -> str:
+    loss, accuracy = record.get(f"{split}_loss"), record.get(f"{split}_accuracy")
+    if loss is None:
+        return ""
+    return f"{split} loss {loss:.4f}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}")
+
+
+def _outcome(summary: Record) -> str:
+    if summary["status"] == "diverged":
+        return f"Diverged by step {summary['steps']}. Try a lower --lr."
+    return (
+        f"Finished {summary['steps']:,} steps with {summary['parameters']:,} parameters: "
+        f"{_measures(summary, 'val')}; optimizer {summary['optimizer_ms_per_step']:.2f} ms a step; "
+        f"peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB"
+    )

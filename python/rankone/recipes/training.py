@@ -1,0 +1,105 @@
+"""The one training loop that the tasks share."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from rankone.recipes.errors import RecipeError, first_line
+from rankone.recipes.machine import Machine
+from rankone.recipes.run_folder import MetricsLog, Record, RunFolder
+from rankone.recipes.settings import Settings
+from rankone.recipes.summary import summarize
+from rankone.recipes.tasks import Task
+from rankone.recipes.trainer import Trainer
+
+
+def train(
+    task: Task,
+    settings: Settings,
+    folder: RunFolder,
+    on_record: Callable[[Record], None] = lambda record: None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Record:
+    """Trains from the folder's checkpoint, or from the start, and returns the summary.
+
+    Once `should_stop` is true, it saves a checkpoint and raises `KeyboardInterrupt`.
+    """
+    machine = Machine(settings)
+    with machine.configured():
+        run = _Run(task, settings, machine, folder)
+        with closing(folder.start(settings, run.trainer.steps_done)) as log:
+            run.loop(log, on_record, should_stop)
+        summary = summarize(log.history, task, run.trainer, machine, run.peak_memory())
+    folder.finish(summary)
+    return summary
+
+
+class _Run:
+    def __init__(self, task: Task, settings: Settings, machine: Machine, folder: RunFolder) -> None:
+        self._data = task.data
+        self._settings = settings
+        self._machine = machine
+        self._folder = folder
+        self._earlier_peak_memory = 0
+        self.trainer = Trainer(task, settings, machine)
+        if checkpoint := folder.load_checkpoint():
+            self._restore(checkpoint)
+
+    def loop(
+        self, log: MetricsLog, on_record: Callable[[Record], None], should_stop: Callable[[], bool]
+    ) -> None:
+        trainer = self.trainer
+        if not log.history:
+            log.write({"step": 0, "seconds": 0.0, **trainer.evaluate()})
+            on_record(log.history[-1])
+        steps = range(trainer.steps_done + 1, trainer.total_steps + 1)
+        batches = trainer.batches.training(steps)
+        saved_at = time.monotonic()
+        for step in steps:
+            started = self._machine.clock()
+            metrics = trainer.step(batches)
+            seconds = log.history[-1]["seconds"] + self._machine.clock() - started
+            if self._evaluates_at(step):
+                metrics |= trainer.evaluate()
+            log.write({"step": step, "seconds": seconds, **metrics})
+            on_record(log.history[-1])
+            if not all(map(math.isfinite, metrics.values())):
+                return
+            stopping = should_stop()
+            due = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
+            if stopping or due or (step == steps[-1] and self._folder.keep_weights):
+                self._save(log)
+                saved_at = time.monotonic()
+            if stopping:
+                raise KeyboardInterrupt
+
+    def peak_memory(self) -> int:
+        return max(self._earlier_peak_memory, self._machine.peak_memory())
+
+    def _evaluates_at(self, step: int) -> bool:
+        """True at evenly spaced steps, the last among them."""
+        count, total = self._settings.evaluations, self.trainer.total_steps
+        return step * count // total > (step - 1) * count // total
+
+    def _save(self, log: MetricsLog) -> None:
+        log.sync()
+        extras = {"data_fingerprint": self._data.fingerprint, "peak_memory": self.peak_memory()}
+        self._folder.save_checkpoint(self.trainer.state_dict() | extras)
+
+    def _restore(self, checkpoint: Record) -> None:
+        try:
+            check_same_data(checkpoint, self._data.fingerprint, self._folder)
+            self.trainer.load_state_dict(checkpoint)
+            self._earlier_peak_memory = checkpoint["peak_memory"]
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise RecipeError(
+                f"{self._folder.path}: the checkpoint does not fit this run: {first_line(error)}"
+            ) from error
+
+
+def check_same_data(saved: Record, fingerprint: str, folder: RunFolder) -> None:
+    if saved["data_fingerprint"] != fingerprint:
+        raise RecipeError(
+            f"{folder.path}: the data has changed since this run began; choose another --out"
+        )
