@@ -1,0 +1,142 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <rankone/options.h>
+#include <rankone/parameters.h>
+#include <torch/arg.h>
+#include <torch/optim/optimizer.h>
+
+#include <cstdint>
+#include <iosfwd>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace rankone {
+
+namespace engine {
+struct Group;
+}
+
+namespace optim {
+struct Route;
+struct RoutedGroup;
+}  // namespace optim
+
+/// What `Optimizer::state()` holds for a weight that has been stepped.
+struct ParameterState : torch::optim::OptimizerCloneableParamState<ParameterState> {
+  /// An int64 scalar on the weight's device.
+  TORCH_ARG(at::Tensor, step);
+  /// Shaped like the weight, and at least float32.
+  TORCH_ARG(at::Tensor, momentum_buffer);
+  /// Defined only under Adam and AdamW.
+  TORCH_ARG(at::Tensor, exp_avg_sq);
+
+ public:
+  /// Lion's and Adam's name for the momentum.
+  const at::Tensor& exp_avg() const { return momentum_buffer(); }
+};
+
+struct RoutingEntry {
+  std::string name;
+  std::vector<int64_t> shape;
+  std::string rule;  ///< A fused weight's rules are joined by '/'.
+  std::string reason;
+};
+
+/// One entry for each parameter, in the optimizer's order.
+using Routing = std::vector<RoutingEntry>;
+
+/// Prints a table.
+std::ostream& operator<<(std::ostream& out, const Routing& routing);
+
+/// Routes parameters into groups, owns their state, and has the engine step them.
+class Optimizer : public torch::optim::Optimizer {
+ public:
+  /// Updates every parameter that has a gradient. If any is refused, nothing changes.
+  at::Tensor step(LossClosure closure = nullptr) override;
+
+  /// Routes a group, and appends one group for each rule and layout in it. This hides libtorch's
+  /// method, which is not virtual and drops the options of any optimizer that it does not know.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
+  void add_param_group(const torch::optim::OptimizerParamGroup& group);
+  void add_param_group(const Parameters& params, const Options& options);
+
+  /// Each parameter's name, shape and rule, and why it got that rule.
+  Routing routing() const;
+
+  void save(torch::serialize::OutputArchive& archive) const override;
+  /// Takes a checkpoint's options and copies its state. On an error, nothing changes.
+  void load(torch::serialize::InputArchive& archive) override;
+
+ protected:
+  Optimizer(const std::vector<Group>& groups, const Options& defaults);
+
+  static std::vector<Group> as_groups(const std::vector<torch::optim::OptimizerParamGroup>& groups);
+
+ private:
+  detail::OptionValues& values_of(torch::optim::OptimizerOptions& options) const;
+  const detail::OptionValues& values_of(const torch::optim::OptimizerOptions& options) const;
+  std::string name_of(const at::Tensor& weight, int64_t index) const;
+
+  void append(const std::vector<Group>& groups);
+  /// Routes the groups that were added, or given new options, through libtorch's own methods.
+  void route_pending() const;
+  void reroute(size_t position);
+  torch::optim::OptimizerParamGroup adopt(const optim::RoutedGroup& group);
+  std::vector<engine::Group> engine_groups() const;
+  void keep_state(const std::vector<engine::Group>& groups);
+
+  std::unordered_map<const void*, std::shared_ptr<const optim::Route>> routes_;
+};
+
+/// The constructors of every optimizer.
+template <class OptionsType>
+class OptimizerWith : public Optimizer {
+ public:
+  explicit OptimizerWith(const Parameters& params, const OptionsType& defaults = {})
+      : rankone::Optimizer({Group(params)}, defaults) {}
+  explicit OptimizerWith(const std::vector<Group>& groups, const OptionsType& defaults = {})
+      : rankone::Optimizer(groups, defaults) {}
+  explicit OptimizerWith(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                         const OptionsType& defaults = {})
+      : rankone::Optimizer(as_groups(groups), defaults) {}
+};
+
+/// Momentum SGD whose step has a fixed length for each matrix, the length of Muon's.
+struct NormalizedSGD : OptimizerWith<NormalizedSGDOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+/// Moves every entry of every parameter by the same amount, against the look-ahead's sign.
+struct Lion : OptimizerWith<LionOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+/// Steps along the look-ahead with its singular values pushed to 1.
+struct Muon : OptimizerWith<MuonOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+/// Muon on each of a few equal blocks of a matrix's rows.
+struct SNSU : OptimizerWith<SNSUOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+/// Normalizes the look-ahead's rows in a random orthogonal basis, drawn anew at each step.
+struct ROBN : OptimizerWith<ROBNOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+/// Orthogonalized gradients for attention's query and key weights, and Adam for all else.
+struct OAM : OptimizerWith<OAMOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+/// Steps against the direction that any Potential gives at the look-ahead.
+struct LionK : OptimizerWith<LionKOptions> {
+  using OptimizerWith::OptimizerWith;
+};
+
+}  // namespace rankone

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <rankone/options.h>
+#include <torch/ordered_dict.h>
+
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace rankone {
+
+namespace optim {
+struct Weight;
+}
+
+/// What to optimize. A module tells routing the most, and bare tensors the least.
+class Parameters {
+ public:
+  /* implicit */ Parameters(const torch::nn::Module& module);
+  /* implicit */ Parameters(const torch::OrderedDict<std::string, at::Tensor>& named);
+  /* implicit */ Parameters(const std::vector<at::Tensor>& tensors);
+  /* implicit */ Parameters(std::initializer_list<at::Tensor> tensors)
+      : Parameters(std::vector(tensors)) {}
+
+ private:
+  friend class Optimizer;
+
+  std::shared_ptr<const std::vector<optim::Weight>> weights_;
+};
+
+/// Like torch::optim::OptimizerParamGroup, but it keeps the layers and names that routing reads.
+class Group {
+ public:
+  /* implicit */ Group(Parameters params) : params_(std::move(params)) {}
+  Group(Parameters params, const Options& options)
+      : params_(std::move(params)), options_(options.clone()) {}
+
+ private:
+  friend class Optimizer;
+
+  Parameters params_;
+  std::shared_ptr<const torch::optim::OptimizerOptions> options_;
+};
+
+}  // namespace rankone
