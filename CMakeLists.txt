@@ -58,8 +58,10 @@ add_library(rankone STATIC
   src/bases/hadamard.cpp
   src/build_info.cpp
   src/engine/fused.cpp
+  src/engine/observe.cpp
   src/engine/pieces.cpp
   src/engine/portable.cpp
+  src/engine/reading.cpp
   src/engine/rounding.cpp
   src/engine/step.cpp
   src/engine/validate.cpp
@@ -80,6 +82,7 @@ add_library(rankone STATIC
   src/potentials/l1.cpp
   src/potentials/nuclear.cpp
   src/potentials/potential.cpp
+  src/potentials/rotated_l1.cpp
   src/potentials/row_norm.cpp
   src/potentials/split_nuclear.cpp)
 add_library(rankone::rankone ALIAS rankone)

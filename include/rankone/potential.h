@@ -24,16 +24,37 @@ struct Draws {
   static Draws single(Draw draw, at::Device device);
 };
 
+/// m = left diag(coefficients) right^T. The columns of `left` and `right` are unit vectors, their
+/// outer products are orthonormal, and the coefficients' magnitudes add up to K(m).
+struct Decomposition {
+  at::Tensor coefficients;  ///< (terms)
+  at::Tensor left;          ///< (rows, terms)
+  at::Tensor right;         ///< (columns, terms)
+};
+
 /// A norm K on matrices. An optimizer steps against a subgradient of K at its look-ahead.
 /// Matrices are float32 or float64, shaped (out, in), with any strides, and must not be written to.
 class Potential {
  public:
   virtual ~Potential() = default;
 
+  /// Says which norm this is. A checkpoint is loaded only under the name that it was saved with.
   virtual std::string name() const = 0;
 
   /// An exact subgradient of K at the matrix `m`.
   virtual at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const = 0;
+
+  /// K(m), as a scalar tensor. By default <subgradient(m), m>, which holds for any norm.
+  virtual at::Tensor value(const at::Tensor& m, Draw draw = {}) const;
+
+  /// The largest <y, m> with K(m) <= 1. By default it throws c10::NotImplementedError.
+  virtual at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const;
+
+  /// `m` in the potential's rank-one system. By default it throws c10::NotImplementedError.
+  virtual Decomposition decompose(const at::Tensor& m, Draw draw = {}) const;
+
+  /// True promises that no result depends on the Draw, which saves a monitor some work.
+  virtual bool is_static() const { return false; }
 
   /// What an optimizer steps against: the subgradient, or a faster approximation of it.
   virtual at::Tensor direction(const at::Tensor& m, Draw draw = {}) const;

@@ -4,7 +4,13 @@
 #include <rankone/orthogonalize.h>
 #include <rankone/potential.h>
 
+#include <utility>
+
 namespace rankone::potentials {
+
+/// L1 and RotatedL1 have a term for each entry. Their `decompose` refuses a matrix whose factors
+/// would hold more elements than this, which is rows * columns * (rows + columns).
+inline constexpr int64_t kMaxFactorElements = int64_t{1} << 26;
 
 /// sqrt(min(rows, columns)) times the Frobenius norm: normalized SGD.
 class Frobenius final : public BatchedPotential {
@@ -13,7 +19,11 @@ class Frobenius final : public BatchedPotential {
   explicit Frobenius(double eps = 1e-15);
 
   std::string name() const override { return "Frobenius"; }
+  bool is_static() const override { return true; }
+  at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
+  Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
 
   double eps() const { return eps_; }
@@ -28,7 +38,11 @@ class Frobenius final : public BatchedPotential {
 class L1 final : public BatchedPotential {
  public:
   std::string name() const override { return "L1"; }
+  bool is_static() const override { return true; }
+  at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
+  Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
 };
 
@@ -38,7 +52,11 @@ class Nuclear final : public BatchedPotential {
   explicit Nuclear(NewtonSchulzOptions newton_schulz = {});
 
   std::string name() const override { return "Nuclear"; }
+  bool is_static() const override { return true; }
+  at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
+  Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
 
   const NewtonSchulzOptions& newton_schulz() const { return newton_schulz_; }
@@ -52,8 +70,12 @@ class SplitNuclear final : public BatchedPotential {
  public:
   explicit SplitNuclear(int64_t blocks = 2, NewtonSchulzOptions newton_schulz = {});
 
-  std::string name() const override { return "SplitNuclear"; }
+  std::string name() const override;
+  bool is_static() const override { return true; }
+  at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
+  Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
 
   int64_t blocks() const { return blocks_; }
@@ -73,10 +95,16 @@ class RowNorm final : public BatchedPotential {
   explicit RowNorm(Basis basis = Basis::Hadamard, int64_t seed = 0, double eps = 0,
                    bool fused = true);
 
-  std::string name() const override { return "RowNorm"; }
+  std::string name() const override;
+  at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
+  Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
   void check_size(int64_t rows, int64_t columns) const override;
+
+  /// A for a matrix like `m`. It turns the rows, or the columns if there are more of those.
+  at::Tensor draw_basis(const at::Tensor& m, Draw draw = {}) const;
 
   Basis basis() const { return basis_; }
   int64_t seed() const { return seed_; }
@@ -87,6 +115,30 @@ class RowNorm final : public BatchedPotential {
   int64_t seed_;
   double eps_;
   bool fused_;
+};
+
+/// The sum of the magnitudes of U^T m V, for random bases U and V: Lion, turned anew at each step.
+class RotatedL1 final : public BatchedPotential {
+ public:
+  explicit RotatedL1(Basis basis = Basis::Hadamard, int64_t seed = 0);
+
+  std::string name() const override;
+  at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
+  Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  void check_size(int64_t rows, int64_t columns) const override;
+
+  /// U and V for a matrix like `m`.
+  std::pair<at::Tensor, at::Tensor> draw_basis(const at::Tensor& m, Draw draw = {}) const;
+
+  Basis basis() const { return basis_; }
+  int64_t seed() const { return seed_; }
+
+ private:
+  Basis basis_;
+  int64_t seed_;
 };
 
 }  // namespace rankone::potentials

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <rankone/basis.h>
 
+#include <functional>
 #include <vector>
 
 // Batches of random bases. `keys` holds one key for each matrix, shaped (count, 1, 1).
@@ -24,5 +25,31 @@ at::Tensor haar(int64_t size, const at::Tensor& keys, at::ScalarType dtype);
 at::Tensor dense(Basis basis, int64_t size, const at::Tensor& keys, at::ScalarType dtype,
                  bool fused);
 void check_dense_size(Basis basis, int64_t size);
+
+/// Throws if a Rotation of this size is refused.
+void check_rotation_size(Basis basis, int64_t size);
+
+/// A basis A for each matrix of a batch, which is stored only if it has to be.
+class Rotation {
+ public:
+  Rotation(Basis basis, int64_t size, at::Tensor keys, at::ScalarType dtype, bool fused = true);
+
+  /// A^T x for a (count, size, columns) tensor, in new memory.
+  at::Tensor forward(const at::Tensor& x) const;
+  /// A y. It may overwrite `y`.
+  at::Tensor back(const at::Tensor& y) const;
+
+ private:
+  at::Tensor keys_;
+  at::Tensor stored_;
+};
+
+/// Selects the same few matrices, or their keys, from any tensor that has one for each of a batch.
+using Selection = std::function<at::Tensor(const at::Tensor&)>;
+
+/// Computes a result shaped like `batch` for a few of its matrices at a time, so that the memory
+/// for stored bases does not grow with the batch.
+at::Tensor in_chunks(Basis basis, const at::Tensor& batch,
+                     const std::function<at::Tensor(const Selection&)>& compute);
 
 }  // namespace rankone::bases

@@ -1,3 +1,4 @@
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/eye.h>
 #include <rankone/basis.h>
 
@@ -12,6 +13,7 @@ namespace rankone {
 namespace {
 
 constexpr std::array<std::string_view, 3> kNames{"hadamard", "gaussian", "haar"};
+constexpr int64_t kStoredElementsAtOnce = int64_t{1} << 22;
 
 }  // namespace
 
@@ -61,6 +63,41 @@ void check_dense_size(Basis basis, int64_t size) {
   TORCH_CHECK_VALUE(size <= kMaxDenseBasisSize, "a stored '", basis_name(basis),
                     "' basis has a side of at most ", kMaxDenseBasisSize, ", but this one needs ",
                     size, "; an optimizer with basis='hadamard' stores none and takes any size");
+}
+
+void check_rotation_size(Basis basis, int64_t size) {
+  if (basis != Basis::Hadamard) check_dense_size(basis, size);
+}
+
+Rotation::Rotation(Basis basis, int64_t size, at::Tensor keys, at::ScalarType dtype, bool fused)
+    : keys_(std::move(keys)) {
+  if (basis != Basis::Hadamard) stored_ = dense(basis, size, keys_, dtype, fused);
+}
+
+at::Tensor Rotation::forward(const at::Tensor& x) const {
+  if (stored_.defined()) return stored_.mT().bmm(x);
+  at::Tensor y = x.clone(at::MemoryFormat::Contiguous);
+  hadamard_forward_(y, keys_);
+  return y;
+}
+
+at::Tensor Rotation::back(const at::Tensor& y) const {
+  if (stored_.defined()) return stored_.bmm(y);
+  hadamard_back_(y, keys_);
+  return y;
+}
+
+at::Tensor in_chunks(Basis basis, const at::Tensor& batch,
+                     const std::function<at::Tensor(const Selection&)>& compute) {
+  if (basis == Basis::Hadamard) return compute(std::identity{});
+  const int64_t size = std::max(batch.size(1), batch.size(2));
+  const int64_t at_once = std::max<int64_t>(1, kStoredElementsAtOnce / (size * size));
+  at::Tensor result = at::empty_like(batch);
+  for (int64_t first = 0; first < batch.size(0); first += at_once) {
+    const auto some = [&](const at::Tensor& all) { return all.slice(0, first, first + at_once); };
+    some(result).copy_(compute(some));
+  }
+  return result;
 }
 
 }  // namespace bases

@@ -4,7 +4,9 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "bases/bases.h"
+#include "bindings/potentials.h"
 #include "bindings/settings.h"
+#include "engine/observe.h"
 #include "optim/names.h"
 #include "potentials/matrix.h"
 
@@ -34,9 +36,14 @@ engine::Group group_from(py::handle description) {
   return group;
 }
 
-py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handle found_inf) {
+std::vector<engine::Group> groups_from(const py::sequence& descriptions) {
   std::vector<engine::Group> groups;
   for (const py::handle description : descriptions) groups.push_back(group_from(description));
+  return groups;
+}
+
+py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handle found_inf) {
+  std::vector<engine::Group> groups = groups_from(descriptions);
   std::vector<const engine::Slot*> stateless;
   for (const engine::Group& group : groups) {
     for (const engine::Slot& slot : group.slots) {
@@ -55,6 +62,31 @@ py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handl
     }
   }
   return created;
+}
+
+py::list observe(const py::sequence& descriptions, py::handle grad_scale) {
+  using namespace py::literals;
+  const std::vector<engine::Group> groups = groups_from(descriptions);
+  const engine::LossScale scale{tensor_or_undefined(grad_scale), {}};
+  std::vector<engine::Observation> observations;
+  {
+    const py::gil_scoped_release release;
+    observations = engine::observe(groups, scale);
+  }
+  py::list records;
+  for (const engine::Observation& seen : observations) {
+    records.append(py::dict("name"_a = seen.name, "potential"_a = seen.potential,
+                            "constraint"_a = seen.constraint, "fenchel_gap"_a = seen.fenchel_gap,
+                            "gamma"_a = seen.gamma, "delta"_a = seen.delta,
+                            "basis_variation"_a = seen.basis_variation));
+  }
+  return records;
+}
+
+double lyapunov_excess(const py::sequence& descriptions) {
+  const std::vector<engine::Group> groups = groups_from(descriptions);
+  const py::gil_scoped_release release;
+  return engine::lyapunov_excess(groups);
 }
 
 std::string_view role_name(std::string_view name) {
@@ -94,6 +126,9 @@ void define(py::module_& module) {
   module.def("step", step, "groups"_a, "grad_scale"_a, "found_inf"_a);
   module.def(
       "check_group", [](py::handle group) { engine::check_group(group_from(group)); }, "group"_a);
+  module.def("observe", observe, "groups"_a, "grad_scale"_a);
+  module.def("lyapunov_excess", lyapunov_excess, "groups"_a);
+  define_potentials(module);
   module.def("role_of_name", role_name, "name"_a);
   module.def(
       "orthogonalize",

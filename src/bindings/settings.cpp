@@ -1,6 +1,7 @@
 #include "bindings/settings.h"
 
 #include <pybind11/stl.h>
+#include <rankone/potentials.h>
 #include <torch/csrc/Dtype.h>
 
 namespace rankone::bindings {
@@ -58,6 +59,15 @@ std::optional<at::ScalarType> read_dtype(const py::dict& settings) {
   return py::cast<at::ScalarType>(value);
 }
 
+std::shared_ptr<const Potential> potential_in(const py::dict& settings) {
+  const py::handle value = find_given(settings, "potential");
+  if (!value) return nullptr;
+  if (py::isinstance<py::type>(value) || !py::hasattr(value, "_for_engine")) {
+    refuse("potential", "an instance of rankone.potentials.Potential", value);
+  }
+  return py::cast<std::shared_ptr<Potential>>(value.attr("_for_engine")());
+}
+
 optim::RuleSettings read_rule(const py::dict& settings) {
   optim::RuleSettings rule;
   read(settings, "rule", "a name", rule.rule);
@@ -75,6 +85,7 @@ optim::RuleSettings read_rule(const py::dict& settings) {
   read(settings, "basis", "a name", rule.basis);
   read(settings, "attention_momentum", "a number", rule.attention_momentum);
   read(settings, "bias_correction", "a bool", rule.bias_correction);
+  if (rule.rule == "lionk") rule.potential = potential_in(settings);
   return rule;
 }
 
@@ -88,6 +99,23 @@ NewtonSchulzOptions read_newton_schulz(const py::dict& settings) {
   options.dtype = read_dtype(settings);
   convert(find_given(settings, "fused"), "fused", "a bool or None", options.fused);
   return options;
+}
+
+std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict& settings) {
+  using namespace potentials;
+  const optim::RuleSettings given = read_rule(settings);
+  if (kind == "Frobenius") return std::make_shared<Frobenius>(given.eps);
+  if (kind == "L1") return std::make_shared<L1>();
+  if (kind == "Nuclear") return std::make_shared<Nuclear>(read_newton_schulz(settings));
+  if (kind == "SplitNuclear") {
+    return std::make_shared<SplitNuclear>(given.blocks, read_newton_schulz(settings));
+  }
+  int64_t seed = 0;
+  read(settings, "seed", "a 64-bit integer", seed);
+  const Basis basis = basis_from_name(given.basis);
+  if (kind == "RowNorm") return std::make_shared<RowNorm>(basis, seed, given.eps);
+  TORCH_INTERNAL_ASSERT(kind == "RotatedL1");
+  return std::make_shared<RotatedL1>(basis, seed);
 }
 
 engine::Group read_group(const py::dict& settings, const py::sequence& rules) {

@@ -11,6 +11,9 @@ namespace rankone::bindings {
 /// From ns_steps, ns_coefficients, eps, ns_dtype and fused.
 NewtonSchulzOptions read_newton_schulz(const py::dict& settings);
 
+/// The built-in potential with this class name, from its constructor's arguments.
+std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict& settings);
+
 /// A group with no slots.
 engine::Group read_group(const py::dict& settings, const py::sequence& rules);
 

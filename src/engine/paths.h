@@ -14,6 +14,19 @@ void run_portable(Job job);
 
 void run_fused(Job job, const kernels::Backend& backend);
 
+/// One array of pieces of one shape, as a new batch in the state's dtype.
+at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Slot::* array);
+
+/// Their gradients as a step uses them: unscaled, negated to maximize, and clipped.
+at::Tensor gradients_of(const Job& job, std::span<const Piece> pieces);
+
+/// From the momentum as it is before the step.
+at::Tensor look_ahead_of(const Rule& rule, const at::Tensor& momentum, const at::Tensor& grad);
+
+/// Throws if the potential's directions are not shaped like the batch.
+at::Tensor checked_directions(const Potential& potential, const at::Tensor& batch,
+                              const Draws& draws);
+
 /// The rule's directions for a batch of stored matrices, in the same orientation.
 at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& draws);
 

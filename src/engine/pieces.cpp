@@ -10,8 +10,6 @@
 namespace rankone::engine {
 namespace {
 
-constexpr int64_t kScratchCapBytes = int64_t{256} << 20;
-
 double shape_factor(ShapeFactor kind, double outputs, double inputs) {
   switch (kind) {
     case ShapeFactor::Original:

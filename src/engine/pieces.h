@@ -9,6 +9,8 @@
 // Reads weights as matrices, and sorts the matrices into batches.
 namespace rankone::engine {
 
+inline constexpr int64_t kScratchCapBytes = int64_t{256} << 20;
+
 /// A weight as `count` stored matrices of `rows` by `columns`.
 struct Stacking {
   int64_t count;
@@ -50,6 +52,9 @@ std::vector<std::span<const Piece>> batches_of(std::span<Piece> pieces, int64_t 
 
 /// The step being taken, and the place of each piece.
 Draws draws_of(std::span<const Piece> pieces);
+
+/// The same scalars, for pieces on `device`.
+LossScale loss_scale_on(const LossScale& given, at::Device device);
 
 /// Pieces that share a rule, a device and dtypes, with what their step needs.
 struct Job {

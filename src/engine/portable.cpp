@@ -13,6 +13,13 @@
 namespace rankone::engine {
 namespace {
 
+std::vector<at::Tensor> views(std::span<const Piece> pieces, at::Tensor Slot::* array) {
+  std::vector<at::Tensor> result;
+  result.reserve(pieces.size());
+  for (const Piece& piece : pieces) result.push_back(piece.view(piece.slot->*array));
+  return result;
+}
+
 /// One step on pieces of one shape. Values that differ between pieces are (count, 1, 1) tensors.
 class BatchStep {
  public:
@@ -28,17 +35,10 @@ class BatchStep {
   void run() const { apply(job_.rule.is_adam() ? adam_direction() : potential_direction()); }
 
  private:
-  std::vector<at::Tensor> views(at::Tensor Slot::* array) const {
-    std::vector<at::Tensor> result;
-    result.reserve(pieces_.size());
-    for (const Piece& piece : pieces_) result.push_back(piece.view(piece.slot->*array));
-    return result;
-  }
-
-  at::Tensor gather(at::Tensor Slot::* array) const { return at::stack(views(array)).to(options_); }
+  at::Tensor gather(at::Tensor Slot::* array) const { return copies_of(pieces_, array); }
 
   void scatter(at::Tensor values, at::Tensor Slot::* array) const {
-    const std::vector<at::Tensor> targets = views(array);
+    const std::vector<at::Tensor> targets = views(pieces_, array);
     values = values.to(targets.front().scalar_type());
     if (skip_.defined()) values = at::where(skip_, at::stack(targets), values);
     at::_foreach_copy_(targets, values.unbind());
@@ -50,22 +50,11 @@ class BatchStep {
     scatter(values, array);
   }
 
-  at::Tensor gradient() const {
-    at::Tensor grad = gather(&Slot::grad);
-    if (skip_.defined()) grad.masked_fill_(skip_, 0);
-    if (job_.loss_scale.scale.defined()) grad.div_(job_.loss_scale.scale);
-    if (job_.group.maximize) grad.neg_();
-    if (const auto most = job_.group.max_grad_norm) {
-      return linalg::normalize_matrices(grad, *most).mul_(*most);
-    }
-    return grad;
-  }
-
   at::Tensor look_ahead() const {
     const Rule& rule = job_.rule;
-    const at::Tensor grad = gradient();
+    const at::Tensor grad = gradients_of(job_, pieces_);
     at::Tensor momentum = gather(&Slot::momentum);
-    at::Tensor ahead = momentum.mul(rule.beta1).add_(grad, 1 - rule.beta1);
+    at::Tensor ahead = look_ahead_of(rule, momentum, grad);
     momentum.mul_(rule.beta2).add_(grad, 1 - rule.beta2);
     scatter_state(momentum, &Slot::momentum);
     return ahead;
@@ -78,7 +67,7 @@ class BatchStep {
 
   at::Tensor adam_direction() const {
     const Rule& rule = job_.rule;
-    const at::Tensor grad = gradient();
+    const at::Tensor grad = gradients_of(job_, pieces_);
     at::Tensor first = gather(&Slot::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
     scatter_state(first, &Slot::momentum);
     at::Tensor second =
@@ -124,12 +113,37 @@ class BatchStep {
 
 }  // namespace
 
-at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& draws) {
-  const at::Tensor batch = job.group.transposed ? stored.mT() : stored;
-  const at::Tensor result = job.rule.potential->directions(batch, draws);
-  TORCH_CHECK_VALUE(result.sizes() == batch.sizes(), job.rule.potential->name(),
+at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Slot::* array) {
+  return at::stack(views(pieces, array)).to(pieces.front().slot->momentum.options());
+}
+
+at::Tensor gradients_of(const Job& job, std::span<const Piece> pieces) {
+  at::Tensor grad = copies_of(pieces, &Slot::grad);
+  if (job.loss_scale.found_inf.defined()) grad.masked_fill_(job.loss_scale.found_inf.ne(0), 0);
+  if (job.loss_scale.scale.defined()) grad.div_(job.loss_scale.scale);
+  if (job.group.maximize) grad.neg_();
+  if (const auto most = job.group.max_grad_norm) {
+    return linalg::normalize_matrices(grad, *most).mul_(*most);
+  }
+  return grad;
+}
+
+at::Tensor look_ahead_of(const Rule& rule, const at::Tensor& momentum, const at::Tensor& grad) {
+  return momentum.mul(rule.beta1).add_(grad, 1 - rule.beta1);
+}
+
+at::Tensor checked_directions(const Potential& potential, const at::Tensor& batch,
+                              const Draws& draws) {
+  at::Tensor result = potential.directions(batch, draws);
+  TORCH_CHECK_VALUE(result.sizes() == batch.sizes(), potential.name(),
                     " must return directions of shape ", batch.sizes(), ", but returned ",
                     result.sizes());
+  return result;
+}
+
+at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& draws) {
+  const at::Tensor batch = job.group.transposed ? stored.mT() : stored;
+  const at::Tensor result = checked_directions(*job.rule.potential, batch, draws);
   return (job.group.transposed ? result.mT() : result).to(stored.options());
 }
 

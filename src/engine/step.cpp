@@ -9,6 +9,7 @@
 #include <deque>
 
 #include "engine/paths.h"
+#include "engine/reading.h"
 #include "engine/validate.h"
 #include "linalg/plain_math.h"
 
@@ -57,8 +58,7 @@ void step_alike(const Group& group, std::span<const Slot* const> slots, const Lo
   const at::Device device = slots.front()->weight.device();
   const c10::DeviceGuard guard(device);
   const kernels::Backend* backend = backend_of(group, device);
-  const LossScale loss_scale{scalar_on(given.scale, device, at::kFloat),
-                             scalar_on(given.found_inf, device, at::kFloat)};
+  const LossScale loss_scale = loss_scale_on(given, device);
   const at::Tensor device_lr =
       scalar_on(group.device_lr, device, slots.front()->momentum.scalar_type());
 
@@ -121,6 +121,11 @@ void step_staged(const Group& group, std::span<const Slot* const> slots, const L
 
 }  // namespace
 
+LossScale loss_scale_on(const LossScale& given, at::Device device) {
+  return {scalar_on(given.scale, device, at::kFloat),
+          scalar_on(given.found_inf, device, at::kFloat)};
+}
+
 void step(std::span<Group> groups, const LossScale& loss_scale) {
   // State made under inference mode could never be updated outside it.
   const c10::InferenceMode inference(false);
@@ -135,6 +140,8 @@ void step(std::span<Group> groups, const LossScale& loss_scale) {
       if (slot.grad.defined() && !slot.step.defined()) create_state(slot, group);
     }
   }
+  std::vector<Group> asked_ahead = with_directions_ahead(groups, loss_scale);
+  if (!asked_ahead.empty()) groups = asked_ahead;
   for (const Group& group : groups) {
     std::vector<const Slot*> contiguous;
     std::vector<const Slot*> others;

@@ -1,14 +1,16 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
-#include <rankone/potential.h>
+#include <rankone/potentials.h>
 
 #include "linalg/checks.h"
-#include "linalg/plain_math.h"
+#include "linalg/normalize.h"
 #include "potentials/matrix.h"
 
 namespace rankone {
 
-void potentials::check_matrix(const at::Tensor& m, std::string_view method) {
+namespace potentials {
+
+void check_matrix(const at::Tensor& m, std::string_view method) {
   linalg::check_supported(m, "the input of ", method);
   TORCH_CHECK_TYPE(m.element_size() >= 4, method, " needs float32 or float64, but got ",
                    m.scalar_type());
@@ -16,10 +18,54 @@ void potentials::check_matrix(const at::Tensor& m, std::string_view method) {
                     " needs one non-empty matrix, but got shape ", m.sizes());
 }
 
+MatrixCall::MatrixCall(const Potential& potential, const at::Tensor& m, std::string_view method) {
+  check_matrix(m, method);
+  potential.check_size(m.size(0), m.size(1));
+}
+
+at::Tensor unit_columns(const at::Tensor& m) {
+  at::Tensor units = m.clone();
+  linalg::normalize_rows_(units.mT(), 0);
+  units[0].masked_fill_(m.eq(0).all(0), 1);
+  return units;
+}
+
+Decomposition transposed(Decomposition terms) {
+  std::swap(terms.left, terms.right);
+  return terms;
+}
+
+void check_full_system_size(const at::Tensor& m) {
+  TORCH_CHECK_VALUE(m.numel() <= kMaxFactorElements / (m.size(0) + m.size(1)),
+                    "decompose gives a term for each entry, so it needs rows * columns * (rows + "
+                    "columns) to be at most ",
+                    kMaxFactorElements, ", but got shape ", m.sizes());
+}
+
+Decomposition full_system(const at::Tensor& coefficients, const at::Tensor& u,
+                          const at::Tensor& v) {
+  return {coefficients.flatten().clone(), u.repeat_interleave(v.size(1), 1),
+          v.repeat({1, u.size(1)})};
+}
+
+}  // namespace potentials
+
 Draws Draws::single(Draw draw, at::Device device) {
   return {at::full({1}, draw.step, at::TensorOptions(at::kLong).device(device)),
           {draw.index},
           {draw.block}};
+}
+
+at::Tensor Potential::value(const at::Tensor& m, Draw draw) const {
+  return subgradient(m, draw).mul(m).sum();
+}
+
+at::Tensor Potential::dual_norm(const at::Tensor& /*y*/, Draw /*draw*/) const {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, name(), " does not define dual_norm");
+}
+
+Decomposition Potential::decompose(const at::Tensor& /*m*/, Draw /*draw*/) const {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, name(), " does not define decompose");
 }
 
 at::Tensor Potential::direction(const at::Tensor& m, Draw draw) const {
@@ -32,17 +78,16 @@ at::Tensor Potential::directions(const at::Tensor& batch, const Draws& draws) co
   for (int64_t i = 0; i < batch.size(0); ++i) {
     const at::Tensor m = batch[i];
     const at::Tensor d = direction(m, {steps[i].item<int64_t>(), draws.index[i], draws.block[i]});
-    TORCH_CHECK_VALUE(d.sizes() == m.sizes(), name(), " must return a direction of shape ",
-                      m.sizes(), ", but returned ", d.sizes());
+    TORCH_CHECK_VALUE(d.defined() && d.sizes() == m.sizes(), name(),
+                      " must return a direction of shape ", m.sizes(), ", but returned ",
+                      d.sizes());
     result[i].copy_(d);
   }
   return result;
 }
 
 at::Tensor BatchedPotential::direction(const at::Tensor& m, Draw draw) const {
-  potentials::check_matrix(m, "direction");
-  check_size(m.size(0), m.size(1));
-  const linalg::PlainMathGuard guard;
+  const potentials::MatrixCall call(*this, m, "direction");
   return directions(m.unsqueeze(0), Draws::single(draw, m.device())).squeeze(0);
 }
 
