@@ -1,6 +1,9 @@
 """Normalized optimizers for PyTorch."""
 
+from rankone import potentials
 from rankone._functions import build_info, orthogonalize
+from rankone._lion_k import LionK
+from rankone._monitor import Monitor
 from rankone._presets import OAM, ROBN, SNSU, Lion, Muon, NormalizedSGD
 
 __version__: str = build_info()["version"]
@@ -10,9 +13,12 @@ __all__ = [
     "ROBN",
     "SNSU",
     "Lion",
+    "LionK",
+    "Monitor",
     "Muon",
     "NormalizedSGD",
     "__version__",
     "build_info",
     "orthogonalize",
+    "potentials",
 ]

@@ -12,7 +12,7 @@ from rankone._groups import Defaults, Group, check_rule, checked_rate
 FORMAT_VERSION = 1
 
 # These say how and on what this process runs, so a checkpoint does not change them.
-_KEPT = ("params", "param_names", "fused", "capturable")
+_KEPT = ("params", "param_names", "fused", "capturable", "potential")
 
 
 def stamp(optimizer: str) -> Group:
@@ -83,6 +83,12 @@ def _read_group(saved: Group, current: Group, defaults: Defaults) -> Group:
     required = {"lr_ratio", *defaults.shared}.union(*(defaults.rules[part] for part in parts))
     if missing := sorted(required - saved.keys() - nested - set(_KEPT)):
         raise ValueError(f"the checkpoint's {rule} group lacks the settings {missing}")
+    name = getattr(current.get("potential"), "name", None)
+    if "lionk" in parts and saved.get("potential") != name:
+        raise ValueError(
+            f"the checkpoint's potential is {saved.get('potential')}, but this optimizer's is "
+            f"{name}"
+        )
     group = copy.deepcopy({key: value for key, value in saved.items() if key not in _KEPT})
     group["lr"] = checked_rate("the checkpoint's lr", saved["lr"])
     return group | {key: current[key] for key in _KEPT if key in current}

@@ -103,3 +103,15 @@ def step(
             param, rule = owners[index]
             moments_by_key = zip(state_keys(rule), moments, strict=False)
             state.setdefault(param, {}).update(moments_by_key, step=steps)
+
+
+def observe(
+    groups: Sequence[Group], state: State, grad_scale: torch.Tensor | None
+) -> list[dict[str, Any]]:
+    """The theory's quantities for each matrix of the step that has just been taken."""
+    return _C.observe(_pack(groups, state), grad_scale)
+
+
+def lyapunov_excess(groups: Sequence[Group], state: State) -> float:
+    """What the Lyapunov function adds to the loss."""
+    return _C.lyapunov_excess(_pack(groups, state))

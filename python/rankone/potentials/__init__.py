@@ -1,0 +1,15 @@
+"""Norms on matrices. `rankone.LionK` turns any of them, or your own, into an optimizer."""
+
+from rankone.potentials._base import Decomposition, Potential
+from rankone.potentials._built_in import L1, Frobenius, Nuclear, RotatedL1, RowNorm, SplitNuclear
+
+__all__ = [
+    "L1",
+    "Decomposition",
+    "Frobenius",
+    "Nuclear",
+    "Potential",
+    "RotatedL1",
+    "RowNorm",
+    "SplitNuclear",
+]

@@ -1,0 +1,170 @@
+"""The class that a potential written in Python derives from, and how the engine calls it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+
+from rankone._binary import _C
+
+_DRAW = ("step", "index", "block")
+# Each stands in for those before it, and is what an optimizer prefers.
+_SHORTCUTS = ("subgradient", "direction", "directions")
+
+
+class Decomposition(NamedTuple):
+    """m = left @ diag(coefficients) @ right.T, in orthonormal terms of rank one."""
+
+    coefficients: torch.Tensor
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+class Potential:
+    """A norm K on matrices. A subclass needs only `subgradient`.
+
+    Matrices are float32 or float64, and shaped (out, in). `step`, `index` and `block` pick the
+    basis of a random potential; your methods get those of them that they declare.
+
+    Example:
+        >>> class RowSum(rankone.potentials.Potential):
+        ...     def subgradient(self, m):
+        ...         return torch.nn.functional.normalize(m, dim=1)
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A parent's shortcut knows nothing of a method that its child has replaced.
+        nearest = len(cls.__mro__)
+        for method in _SHORTCUTS:
+            depth = next(i for i, owner in enumerate(cls.__mro__) if method in vars(owner))
+            if nearest < depth and cls.__mro__[depth] is not Potential:
+                setattr(cls, method, getattr(Potential, method))
+            nearest = min(nearest, depth)
+
+    @property
+    def name(self) -> str:
+        """Says which norm this is. A checkpoint loads only under the name it was saved with."""
+        return type(self).__name__
+
+    def subgradient(
+        self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
+    ) -> torch.Tensor:
+        """An exact subgradient of K at `m`."""
+        raise NotImplementedError(f"{self.name} must define subgradient")
+
+    def value(
+        self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
+    ) -> torch.Tensor:
+        """K(m). By default ⟨subgradient(m), m⟩, which holds for any norm."""
+        return (_ask(self, "subgradient", m, step, index, block) * m).sum()
+
+    def dual_norm(
+        self, y: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
+    ) -> torch.Tensor:
+        """The largest ⟨y, m⟩ with K(m) ≤ 1."""
+        raise NotImplementedError(f"{self.name} does not define dual_norm")
+
+    def decompose(
+        self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
+    ) -> Decomposition:
+        """`m` in the potential's rank-one system. The coefficients' magnitudes add up to K(m)."""
+        raise NotImplementedError(f"{self.name} does not define decompose")
+
+    def direction(
+        self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
+    ) -> torch.Tensor:
+        """What an optimizer steps against: the subgradient, or a faster approximation of it."""
+        return _ask(self, "subgradient", m, step, index, block)
+
+    def directions(
+        self,
+        batch: torch.Tensor,
+        *,
+        step: torch.Tensor | int = 0,
+        index: Sequence[int] | int = 0,
+        block: Sequence[int] | int = 0,
+    ) -> torch.Tensor:
+        """`direction` for each matrix of a (count, out, in) tensor. Override it to batch the work.
+
+        An optimizer passes one entry a matrix: `step` as an int64 tensor on the batch's device,
+        and `index` and `block` as lists.
+        """
+        steps, indices, blocks = draws_for(batch, step, index, block)
+        draws = zip(batch, steps.tolist(), indices, blocks, strict=True)
+        result = torch.empty_like(batch)
+        for position, (m, *draw) in enumerate(draws):
+            result[position] = _ask(self, "direction", m, *draw)
+        return result
+
+    def _for_engine(self) -> _C.Potential:
+        if not _defines(self, "subgradient"):
+            raise TypeError(f"the potential {self.name} must define subgradient")
+        return _C.python_potential(self.name, functools.partial(_answer_engine, self))
+
+
+def draws_for(
+    batch: torch.Tensor,
+    step: torch.Tensor | int,
+    index: Sequence[int] | int,
+    block: Sequence[int] | int,
+) -> tuple[torch.Tensor, Sequence[int], Sequence[int]]:
+    """An entry for each matrix. A single number stands for all of them."""
+
+    def each(given: Sequence[int] | int) -> Sequence[int]:
+        return [given] * len(batch) if isinstance(given, int) else given
+
+    steps = step if isinstance(step, torch.Tensor) else torch.tensor(each(step))
+    return steps, each(index), each(block)
+
+
+def _function(potential: Potential, method: str) -> Any:
+    bound = getattr(potential, method)
+    return getattr(bound, "__func__", bound)
+
+
+def _defines(potential: Potential, method: str) -> bool:
+    return _function(potential, method) is not getattr(Potential, method)
+
+
+def _answer_engine(
+    potential: Potential, method: str, m: torch.Tensor, *draw: Any
+) -> torch.Tensor | None:
+    if method == "dual_norm" and not _defines(potential, method):
+        return None
+    # The monitor goes on using its matrix, whatever the method does to it.
+    return _ask(potential, method, m if method == "directions" else m.clone(), *draw)
+
+
+def _ask(potential: Potential, method: str, m: torch.Tensor, *draw: Any) -> torch.Tensor:
+    """Call a method that may be the user's, and check what it returns."""
+    declared = _declared_draw(_function(potential, method))
+    keywords = {key: given for key, given in zip(_DRAW, draw, strict=True) if key in declared}
+    result = getattr(potential, method)(m, **keywords)
+    is_scalar = method in ("value", "dual_norm")
+    if is_scalar and isinstance(result, Real):
+        result = m.new_tensor(result)
+    if not isinstance(result, torch.Tensor):
+        raise TypeError(
+            f"{potential.name}.{method} must return a tensor, but returned {type(result).__name__}"
+        )
+    shape = () if is_scalar else tuple(m.shape)
+    if result.shape != shape:
+        raise ValueError(
+            f"{potential.name}.{method} must return a tensor of shape {shape}, but returned shape "
+            f"{tuple(result.shape)}"
+        )
+    return result.to(m)
+
+
+@functools.lru_cache(maxsize=256)
+def _declared_draw(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # one of torch's own functions, such as torch.sign
+        return ()
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return tuple(key for key in _DRAW if takes_any or key in parameters)
