@@ -11,16 +11,14 @@
 namespace rankone::potentials {
 namespace {
 
-/// An SVD throws on a NaN or an infinity. It gets zeros there, and its result is then marked.
-at::Tensor finite_part(const at::Tensor& m) { return m.nan_to_num(0, 0, 0); }
-
-at::Tensor nan_unless_finite(const at::Tensor& result, const at::Tensor& m) {
-  return result.masked_fill(m.isfinite().all().logical_not(),
-                            std::numeric_limits<double>::quiet_NaN());
+/// An SVD throws on a NaN or an infinity, and not every device's guards against overflow. So it
+/// gets a finite matrix of norm 1, and the norm brings the scale, or the NaN, back.
+at::Tensor svd_input(const at::Tensor& m) {
+  return linalg::normalize_matrices(m.nan_to_num(0, 0, 0), 0);
 }
 
-at::Tensor singular_values(const at::Tensor& m) {
-  return nan_unless_finite(at::linalg_svdvals(finite_part(m)), m);
+at::Tensor rescaled(const at::Tensor& values, const at::Tensor& m) {
+  return values.mul(linalg::norms(m, {0, 1}).squeeze());
 }
 
 }  // namespace
@@ -31,28 +29,30 @@ Nuclear::Nuclear(NewtonSchulzOptions newton_schulz) : newton_schulz_(std::move(n
 
 at::Tensor Nuclear::value(const at::Tensor& m, Draw /*draw*/) const {
   const MatrixCall call(*this, m, "value");
-  return singular_values(m).sum();
+  return rescaled(at::linalg_svdvals(svd_input(m)).sum(), m);
 }
 
 at::Tensor Nuclear::subgradient(const at::Tensor& m, Draw /*draw*/) const {
   const MatrixCall call(*this, m, "subgradient");
-  const auto [u, s, vh] = at::linalg_svd(linalg::normalize_matrices(finite_part(m), 0), false);
+  const auto [u, s, vh] = at::linalg_svd(svd_input(m), false);
   // Singular vectors of values that are only rounding error are arbitrary, so leave them out.
   const double unit = m.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon()
                                                      : std::numeric_limits<float>::epsilon();
   const double noise = unit * static_cast<double>(std::max(m.size(0), m.size(1)));
-  return nan_unless_finite(u.mul(s.gt(s[0].mul(noise))).mm(vh), m);
+  const at::Tensor polar = u.mul(s.gt(s[0].mul(noise))).mm(vh);
+  return polar.masked_fill_(m.isfinite().all().logical_not(),
+                            std::numeric_limits<double>::quiet_NaN());
 }
 
 at::Tensor Nuclear::dual_norm(const at::Tensor& y, Draw /*draw*/) const {
   const MatrixCall call(*this, y, "dual_norm");
-  return singular_values(y).max();
+  return rescaled(at::linalg_svdvals(svd_input(y)).max(), y);
 }
 
 Decomposition Nuclear::decompose(const at::Tensor& m, Draw /*draw*/) const {
   const MatrixCall call(*this, m, "decompose");
-  const auto [u, s, vh] = at::linalg_svd(finite_part(m), false);
-  return {nan_unless_finite(s, m), u, vh.mT()};
+  const auto [u, s, vh] = at::linalg_svd(svd_input(m), false);
+  return {rescaled(s, m), u, vh.mT()};
 }
 
 at::Tensor Nuclear::directions(const at::Tensor& batch, const Draws& /*draws*/) const {
