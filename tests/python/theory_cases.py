@@ -15,6 +15,17 @@ REDRAWN = [
     for kind in (potentials.RowNorm, potentials.RotatedL1)
     for basis in ("hadamard", "haar")
 ]
+EXACT = [*STATIC, potentials.SplitNuclear(3), *REDRAWN]
+DRAW = {"step": 7, "index": 2, "block": 1}
+
+
+def assert_close(actual, expected, tolerance=1e-11):
+    actual, expected = (torch.as_tensor(x, dtype=torch.float64).cpu() for x in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_orthonormal(columns, tolerance=1e-11):
+    assert_close(columns.T @ columns, torch.eye(columns.shape[1]), tolerance)
 
 
 def for_each(cases):
