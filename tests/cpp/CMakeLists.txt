@@ -15,6 +15,7 @@ add_compile_options(-O0)
 target_compile_options(rankone_tests PRIVATE -O0)
 add_subdirectory(optim)
 add_subdirectory(kernels)
+add_subdirectory(potentials)
 add_test(NAME optimizers COMMAND rankone_tests --gtest_brief=1)
 
 # Never built here: this puts the example among the files that clang-tidy checks.

@@ -1,0 +1,58 @@
+#include <gtest/gtest.h>
+#include <rankone/rankone.h>
+#include <torch/torch.h>
+
+#include <stdexcept>
+
+namespace rankone {
+namespace {
+
+/// The sign, or else a fault on matrices of three rows.
+struct FaultySign : Potential {
+  enum class Fault : uint8_t { None, Throws, WrongShape } fault = Fault::None;
+
+  std::string name() const override { return "FaultySign"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw /*draw*/) const override {
+    if (fault == Fault::None || m.size(0) != 3) return m.sign();
+    if (fault == Fault::Throws) throw std::domain_error("from the potential");
+    return m.t();
+  }
+};
+
+TEST(OwnPotential, OnlyTheValueFollowsFromASubgradient) {
+  const FaultySign sign;
+  const Potential& potential = sign;
+  const auto m = torch::tensor({{1.0, -2.0}, {0.0, 4.0}});
+  EXPECT_EQ(potential.value(m).item<double>(), 7);
+  EXPECT_THROW(potential.dual_norm(m), c10::NotImplementedError);
+  EXPECT_THROW(potential.decompose(m), c10::NotImplementedError);
+}
+
+TEST(OwnPotential, AFaultChangesNothingAndTheRunGoesOnAsLion) {
+  torch::manual_seed(0);
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> lions;
+  for (const int64_t rows : {8, 3}) {
+    weights.push_back(torch::randn({rows, 5}));
+    lions.push_back(weights.back().clone());
+  }
+  const auto sign = std::make_shared<FaultySign>();
+  LionK optimizer(weights, LionKOptions(0.1).potential(sign).weight_decay(0.2));
+  Lion lion(lions, LionOptions(0.1).weight_decay(0.2));
+  for (int step = 0; step < 4; ++step) {
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights[i].mutable_grad() = lions[i].mutable_grad() = torch::randn_like(weights[i]);
+    }
+    sign->fault = FaultySign::Fault::Throws;
+    EXPECT_THROW(optimizer.step(), std::domain_error);
+    sign->fault = FaultySign::Fault::WrongShape;
+    EXPECT_THROW(optimizer.step(), c10::ValueError);
+    sign->fault = FaultySign::Fault::None;
+    optimizer.step();
+    lion.step();
+    for (size_t i = 0; i < weights.size(); ++i) EXPECT_TRUE(weights[i].equal(lions[i]));
+  }
+}
+
+}  // namespace
+}  // namespace rankone
