@@ -88,8 +88,7 @@ struct Rates {
   double adam_ratio;
 };
 
-Rates rates_of(const OptionValues& given, const OptionValues& defaults, const Rules& rules,
-               bool beside_matrices) {
+Rates rates_of(const OptionValues& given, const OptionValues& defaults, const Rules& rules) {
   const Preset& preset = preset_of(defaults);
   const Values inherited = overlay(preset.all, defaults.given);
   const double main = rate(inherited, "lr").value_or(0);
@@ -106,11 +105,12 @@ Rates rates_of(const OptionValues& given, const OptionValues& defaults, const Ru
   }
   Rates rates{lr, lr == 0 ? 1 : own / lr, lr == 0 ? 1 : adam / lr};
 
-  // A given ratio is that of the leading rule. An Adam beside that stays in proportion.
+  // Beside a rule it is that rule's ratio. Alone, it scales the rate of whichever rule applies.
   if (const auto ratio = rate(given.given, "lr_ratio")) {
-    const double unit = given_lr || lr == 0 || own_default == 0 ? 1 : own_default / lr;
-    rates.own_ratio = *ratio;
-    rates.adam_ratio = beside_matrices ? rates.adam_ratio * *ratio / unit : *ratio;
+    const double leading = has(rules, preset.own_rule) ? rates.own_ratio : rates.adam_ratio;
+    const double unit = given.get<Rules>("rule").empty() || leading == 0 ? 1 : leading;
+    rates.own_ratio = rates.own_ratio / unit * *ratio;
+    rates.adam_ratio = rates.adam_ratio / unit * *ratio;
   }
   return rates;
 }
@@ -193,7 +193,7 @@ OptionValues complete_options(const OptionValues& given, const OptionValues& def
   TORCH_CHECK_VALUE(!is_oam(preset) || (given.adamw.empty() && defaults.adamw.empty()),
                     "OAM takes no adamw overrides: its own lr, betas, eps and weight_decay are "
                     "those of its Adam");
-  const Rates rates = rates_of(given, defaults, treatment.rules, standing.beside_matrices);
+  const Rates rates = rates_of(given, defaults, treatment.rules);
   Values adam = adam_options(given, defaults, standing);
   adam["lr_ratio"] = rates.adam_ratio;
 
@@ -212,8 +212,10 @@ OptionValues complete_options(const OptionValues& given, const OptionValues& def
     return options;
   }
 
+  // OAM's decay is Adam's, unless it is set on a group that asks for the attention rule alone.
+  const auto asked = given.get<Rules>("rule");
   const bool asks_for_decay =
-      given.get<Rules>("rule") == Rules{"attention"} && given.given.contains("weight_decay");
+      !asked.empty() && !has(asked, "adam") && given.given.contains("weight_decay");
   if (is_oam(preset) && !asks_for_decay) options.set("weight_decay", 0.0);
   if (has(treatment.rules, preset.adam_rule)) {
     // Where the matrix rule does not read betas, the group's getter and setter reach Adam's.

@@ -110,7 +110,9 @@ Route route_weight(const Weight& weight, const OptionValues& given) {
     const bool is_entrywise = rules == Rules{preset.adam_rule} || rules == Rules{"lion"};
     return {weight, treatment_of(is_entrywise ? Weight() : weight, rules, given), kRuleGiven};
   }
-  if (preset.own_rule == "lion") return entrywise(weight, "lion", "takes every parameter");
+  if (preset.own_rule == "lion") {
+    return {weight, treatment_of(Weight(), {"lion"}, given), "takes every parameter"};
+  }
   if (preset.own_rule == "attention") return route_attention(weight, given);
   if (!is_hidden(weight, given)) return entrywise(weight, "adamw", weight.reason);
   return {weight, treatment_of(weight, {preset.own_rule}, given), weight.reason};
@@ -131,11 +133,13 @@ bool can_share_a_group(Treatment first, Treatment second) {
 /// Matrix rules in order of first appearance, then Adam, then AdamW's vectors.
 std::vector<Bucket> sort_into_buckets(const std::vector<Weight>& weights,
                                       const OptionValues& given) {
+  const bool has_decay =
+      given.given.contains("weight_decay") || given.adamw.contains("weight_decay");
   std::vector<Bucket> buckets;
   for (const Weight& weight : weights) {
     Route route = route_weight(weight, given);
-    const bool is_vector = route.treatment.rules == Rules{"adamw"} && weight.param.dim() < 2 &&
-                           !given.given.contains("weight_decay");
+    const bool is_vector =
+        route.treatment.rules == Rules{"adamw"} && weight.param.dim() < 2 && !has_decay;
     auto bucket = std::ranges::find_if(buckets, [&](const Bucket& other) {
       return other.holds_vectors == is_vector &&
              can_share_a_group(other.treatment, route.treatment);
