@@ -9,17 +9,10 @@ import torch
 from torch import nn
 
 import rankone
+from optim_cases import OWN_RULE, randn
 
 ROOT = Path(__file__).parents[2]
-MATRIX_RULES = {
-    "NormalizedSGD": "normalizedsgd",
-    "Lion": "lion",
-    "Muon": "muon",
-    "SNSU": "snsu",
-    "ROBN": "robn",
-    "OAM": "attention",
-    "LionK": "lionk",
-}
+MATRIX_RULES = {**OWN_RULE, "LionK": "lionk"}
 DTYPES = {"Float": torch.float32, "BFloat16": torch.bfloat16}
 
 
@@ -31,10 +24,6 @@ def cpp_weights(tmp_path_factory):
     output = tmp_path_factory.mktemp("parity") / "weights.pt"
     subprocess.run([program, output, str(torch.get_num_threads())], check=True)
     return torch.load(output, weights_only=False)
-
-
-def noise(shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def build_model(dtype):
@@ -53,7 +42,7 @@ def build_model(dtype):
     model.hidden = nn.Linear(8, 20)
     model.last = nn.Linear(20, 11)
     for seed, weight in enumerate(model.parameters()):
-        weight.detach().copy_(noise(weight.shape, seed))
+        weight.detach().copy_(randn(weight.shape, seed))
     return model.to(dtype)
 
 
@@ -92,7 +81,7 @@ def test_cpp_and_python_give_the_same_weights(cpp_weights, name, dtype, source):
     optimizer = getattr(rankone, name)(**given, **extra_arguments(name))
     for step in range(1, 5):
         for seed, weight in enumerate(model.parameters(), 1000 * step):
-            weight.grad = noise(weight.shape, seed).to(weight.dtype)
+            weight.grad = randn(weight.shape, seed, weight.dtype)
         optimizer.step()
 
     different = [
