@@ -23,9 +23,15 @@ def _name_has(weight: Weight, names: set[str]) -> bool:
     return not names.isdisjoint(components) and "lora_A" not in components
 
 
+def _is_torchs(weight: Weight) -> bool:
+    return isinstance(weight.base_layer, nn.MultiheadAttention)
+
+
 def is_fused(weight: Weight) -> bool:
-    return weight.role == "query_key_value" or _name_has(
-        weight, _KEY_VALUE_NAMES | _INTERLEAVED_NAMES
+    return (
+        weight.role == "query_key_value"
+        or _name_has(weight, _KEY_VALUE_NAMES | _INTERLEAVED_NAMES)
+        or (_is_torchs(weight) and _name_has(weight, {"lora_B"}))
     )
 
 
@@ -42,10 +48,13 @@ def fused_parts(weight: Weight, transposed: bool) -> Parts | None:
     outputs, inputs = weight.param.shape[:2]
     if transposed:
         outputs, inputs = inputs, outputs
+    if _is_torchs(weight):
+        return [(outputs // 3, True), (outputs // 3, True), (outputs // 3, False)]
+    inputs = _input_size(weight.layer) or inputs
     # The output projection takes what the queries attend to, so it has the queries' width.
     widths = (_input_size(getattr(weight.block, name, None)) for name in _OUTPUT_NAMES)
     known_width = next(filter(None, widths), None)
-    query = known_width or _input_size(weight.layer) or inputs
+    query = known_width or inputs
 
     if _name_has(weight, _KEY_VALUE_NAMES) or _is_cross_attention(weight, outputs, query):
         return [(query, True), (query, False)] if outputs == 2 * query else None
@@ -53,6 +62,8 @@ def fused_parts(weight: Weight, transposed: bool) -> Parts | None:
     key, remainder = divmod(outputs - query, 2)
     if remainder or key <= 0 or query % key or (key != query and not known_width):
         return None
+    if key != query and outputs == 3 * inputs and not hasattr(weight.block, "num_key_value_groups"):
+        return None  # equal thirds fit as well, and that width may be some other layer's
     repeats = _repeats(weight, query, key)
     if not repeats:
         return None

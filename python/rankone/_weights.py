@@ -4,6 +4,7 @@ Model libraries are recognized by their attributes and class names, and never im
 """
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -37,6 +38,10 @@ class Weight:
     @property
     def role(self) -> str:
         return _C.role_of_name(self.name or "")
+
+    @property
+    def base_layer(self) -> Any:
+        return getattr(self.layer, "base_layer", self.layer)
 
 
 def read_weights(params: Any, has_layout: bool) -> list[Weight]:
@@ -154,17 +159,14 @@ def _from_custom_owner(weight: Weight, owner: nn.Module, has_layout: bool) -> We
         return named
     if sum(size > 1 for size in shape) < 2:
         return replace(weight, reason="a vector with unit dimensions")
-    if len(shape) == 3 and (named.layout == "stack" or shape[0] == _number_of_experts(owner)):
+    is_stack = named.layout == "stack" or shape[0] == getattr(owner, "num_experts", None)
+    if len(shape) == 3 and is_stack:
         transposed = _experts_are_transposed(owner)
         return _hidden(weight, "stacked experts", layout="stack", transposed=transposed)
     is_kernel = len(shape) > 3 and (weight.name or "").endswith("weight")
     if len(shape) == 2 or is_kernel or has_layout:
         return named
     return replace(weight, reason=f"{len(shape)} dimensions, in no known layer")
-
-
-def _number_of_experts(owner: nn.Module) -> Any:
-    return getattr(owner, "num_experts", None)
 
 
 def _experts_are_transposed(owner: nn.Module) -> bool:
@@ -178,33 +180,28 @@ def _experts_are_transposed(owner: nn.Module) -> bool:
 
 
 def _heads(weights: list[Weight], modules: Mapping[str, nn.Module]) -> Iterable[nn.Module]:
-    getters = [
-        getattr(module, getter)
-        for module in modules.values()
-        for getter in _HEAD_GETTERS
-        if hasattr(type(module), getter)
-    ]
-    if not getters:
-        return _last_linear(weights, modules)
     found: list[Any] = []
-    for getter in getters:
-        # Some models inherit a getter that their own layers do not support.
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            head = getter()
-            found += head if isinstance(head, tuple | list) else [head]
+    declared: set[nn.Module] = set()  # the layers of models that can name their own head
+    for module, getter in itertools.product(modules.values(), _HEAD_GETTERS):
+        if hasattr(type(module), getter):
+            declared.update(module.modules())
+            # Some models inherit a getter that their own layers do not support.
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                head = getattr(module, getter)()
+                found += head if isinstance(head, tuple | list) else [head]
+    if (last := _last_linear(weights, modules)) not in declared:
+        found.append(last)
     return [head for head in found if isinstance(head, nn.Module)]
 
 
-def _last_linear(weights: list[Weight], modules: Mapping[str, nn.Module]) -> list[nn.Module]:
+def _last_linear(weights: list[Weight], modules: Mapping[str, nn.Module]) -> nn.Module | None:
     """A plain network that names no head ends in one, unless it ends in a block of layers."""
     layers = [weight for weight in weights if weight.hidden]
     if not layers or any(weight.role == "head" for weight in weights):
-        return []
+        return None
     last = layers[-1]
     path = next(path for path, module in modules.items() if module is last.layer)
-    is_linear = isinstance(getattr(last.layer, "base_layer", last.layer), nn.Linear)
     in_block = isinstance(last.block, _BLOCKS) or re.search(r"(^|\.)\d+\.\D", path)
     is_alone = all(weight.layer is last.layer for weight in layers)
-    if not is_linear or in_block or is_alone or last.role != "other":
-        return []
-    return [modules[path]]
+    is_plain_linear = isinstance(last.base_layer, nn.Linear) and last.role == "other"
+    return last.layer if is_plain_linear and not in_block and not is_alone else None

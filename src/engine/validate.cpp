@@ -18,7 +18,7 @@ void check_shape(const Slot& slot, const Group& group) {
   const at::Tensor& weight = slot.weight;
   const bool needs_matrices = !std::ranges::all_of(group.rules, is_elementwise);
   TORCH_CHECK_VALUE(weight.dim() != 3 || group.layout != Layout::Unset || !needs_matrices,
-                    "parameter ", slot.name, " has shape ", weight.sizes(),
+                    slot.name, " has shape ", weight.sizes(),
                     ", so its group needs layout='flatten' (a convolution) or layout='stack' "
                     "(separate matrices), or rule='adamw'");
   const auto [count, rows, columns] = stacking_of(weight, group.layout);
@@ -26,8 +26,8 @@ void check_shape(const Slot& slot, const Group& group) {
   const int64_t inputs = group.transposed ? rows : columns;
   const int64_t total = std::reduce(group.split.begin(), group.split.end());
   TORCH_CHECK_VALUE(group.split.empty() || total == outputs, "split ", at::IntArrayRef(group.split),
-                    " adds up to ", total, ", but parameter ", slot.name, " of shape ",
-                    weight.sizes(), " has ", outputs, " outputs");
+                    " adds up to ", total, ", but ", slot.name, " of shape ", weight.sizes(),
+                    " has ", outputs, " outputs");
 
   for (size_t part = 0; part < std::max<size_t>(1, group.split.size()); ++part) {
     const Rule& rule = group.rules[group.rules.size() > 1 ? part : 0];
@@ -36,8 +36,7 @@ void check_shape(const Slot& slot, const Group& group) {
         rule.potential->check_size(group.split.empty() ? outputs : group.split[part], inputs);
       }
     } catch (const c10::ValueError& error) {
-      TORCH_CHECK_VALUE(false, "parameter ", slot.name, " of shape ", weight.sizes(), ": ",
-                        error.msg());
+      TORCH_CHECK_VALUE(false, slot.name, " of shape ", weight.sizes(), ": ", error.msg());
     }
   }
 }
@@ -63,15 +62,14 @@ void check_state(const at::Tensor& state, std::string_view what, const Slot& slo
 
 void check_slot(const Slot& slot, const Group& group) {
   const at::Tensor& weight = slot.weight;
-  linalg::check_supported(weight, "parameter ", slot.name);
-  check_writable(weight, "parameter ", slot);
+  linalg::check_supported(weight, "", slot.name);
+  check_writable(weight, "", slot);
   check_shape(slot, group);
   if (!slot.step.defined() && !slot.momentum.defined() && !slot.second_moment.defined()) return;
-  check_state(slot.step, "the step count of parameter ", slot, {}, at::kLong);
-  check_state(slot.momentum, "the momentum of parameter ", slot, weight.sizes(),
-              state_dtype(weight));
+  check_state(slot.step, "the step count of ", slot, {}, at::kLong);
+  check_state(slot.momentum, "the momentum of ", slot, weight.sizes(), state_dtype(weight));
   if (uses_adam(group)) {
-    check_state(slot.second_moment, "the second moment of parameter ", slot, weight.sizes(),
+    check_state(slot.second_moment, "the second moment of ", slot, weight.sizes(),
                 state_dtype(weight));
   }
 }
@@ -116,15 +114,15 @@ void check_step(const Group& group) {
   for (const Slot& slot : group.slots) {
     if (!slot.grad.defined()) continue;
     check_slot(slot, group);
-    linalg::check_supported(slot.grad, "the gradient of parameter ", slot.name);
+    linalg::check_supported(slot.grad, "the gradient of ", slot.name);
     const at::Device device = slot.weight.device();
     TORCH_CHECK_VALUE(slot.grad.sizes() == slot.weight.sizes() && slot.grad.device() == device,
-                      "the gradient of parameter ", slot.name, " must have shape ",
-                      slot.weight.sizes(), " on ", device, ", but has shape ", slot.grad.sizes(),
-                      " on ", slot.grad.device());
+                      "the gradient of ", slot.name, " must have shape ", slot.weight.sizes(),
+                      " on ", device, ", but has shape ", slot.grad.sizes(), " on ",
+                      slot.grad.device());
     if (group.fused == true && device != checked_device) {
-      TORCH_CHECK_VALUE(backend_of(group, device) != nullptr, "fused=True, but parameter ",
-                        slot.name, " is on ", device,
+      TORCH_CHECK_VALUE(backend_of(group, device) != nullptr, "fused=True, but ", slot.name,
+                        " is on ", device,
                         ", for which this build of rankone has no kernels; pass fused=None");
       checked_device = device;
     }

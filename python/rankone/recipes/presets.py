@@ -38,7 +38,7 @@ _PRESETS = {
             "steps": 400,
             "eval_samples": 512,
         },
-        rates=_rates(adamw=1.5e-3, normalizedsgd=2e-3, lion=5e-4, muon=2e-2, robn=2e-3, oam=1e-3),
+        rates=_rates(adamw=3e-3, normalizedsgd=2e-3, lion=8e-4, muon=2e-2, robn=2e-3, oam=4e-4),
         adamw_group={"lr": 3e-3},
     ),
     ("lm", "paper"): _Preset(
@@ -54,7 +54,6 @@ _PRESETS = {
             "batch_size": 512,
             "micro_batch_size": 8,
             "steps": 2560,
-            "warmup": 0.1,
             "precision": "auto",
             "eval_samples": 512,
             "evaluations": 40,

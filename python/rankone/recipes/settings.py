@@ -64,7 +64,7 @@ class Settings:
     batch_size: int = _setting(_COUNT)
     micro_batch_size: int | None = _setting(_COUNT, None)
     schedule: str = _setting(_one_of("cosine", "linear", "constant"), "cosine")
-    warmup: float = _setting(_SHARE, 0.05)
+    warmup: float = _setting(_SHARE, 0.1)
     clip_grad_norm: float | None = _setting(_POSITIVE, None)
     precision: str = _setting(_one_of("auto", "fp32", "bf16", "fp16"), "fp32")
     deterministic: bool = _setting(_FLAG, False)

@@ -5,6 +5,7 @@ import statistics
 
 import torch
 
+from rankone.recipes.basis_variation import summarize_variation
 from rankone.recipes.machine import Machine
 from rankone.recipes.run_folder import Record
 from rankone.recipes.tasks import Task
@@ -39,6 +40,7 @@ def summarize(
         **final,
         "initial_val_loss": start["val_loss"],
         **training,
+        **summarize_variation(steps),
         "train_seconds": last["seconds"],
         "optimizer_seconds": sum(optimizer_seconds),
         "optimizer_ms_per_step": 1000 * statistics.median(optimizer_seconds),

@@ -74,8 +74,13 @@ def _measures(record: Record, split: str) -> str:
 def _outcome(summary: Record) -> str:
     if summary["status"] == "diverged":
         return f"Diverged by step {summary['steps']}. Try a lower --lr."
-    return (
+    outcome = (
         f"Finished {summary['steps']:,} steps with {summary['parameters']:,} parameters: "
         f"{_measures(summary, 'val')}; optimizer {summary['optimizer_ms_per_step']:.2f} ms a step; "
         f"peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB"
     )
+    if variation := summary.get("basis_variation"):
+        outcome += f"\nMean basis variation {variation['mean']:.2g}"
+        if variation["standard_error"] is not None:
+            outcome += f", standard error {variation['standard_error']:.2g}"
+    return outcome

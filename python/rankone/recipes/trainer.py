@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
+import rankone
+from rankone.recipes.basis_variation import BasisVariation
 from rankone.recipes.batches import Batches
 from rankone.recipes.data.order import derive_seed
 from rankone.recipes.machine import Machine
@@ -35,6 +37,9 @@ class Trainer:
         self.optimizer = build_optimizer(settings, task, self.model, self.total_steps)
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
+        self._variation = None
+        if settings.monitor_every and isinstance(self.optimizer, rankone.ROBN):
+            self._variation = BasisVariation(self.optimizer, settings.monitor_every, machine)
 
     def step(self, batches: Iterator[Batch]) -> dict[str, float]:
         """Takes the next step's micro-batches from `batches`, and returns the step's metrics."""
@@ -49,6 +54,9 @@ class Trainer:
         started = self._machine.clock()
         self._scaler.step(self.optimizer)
         metrics["optimizer_seconds"] = self._machine.clock() - started
+        if self._variation:
+            metrics |= self._variation.take()
+            metrics["optimizer_seconds"] -= metrics["monitor_seconds"]
         self._scaler.update()
         self.steps_done = step
         return {"lr": self._settings.lr * factor, **metrics}

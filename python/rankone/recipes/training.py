@@ -60,6 +60,7 @@ class _Run:
             started = self._machine.clock()
             metrics = trainer.step(batches)
             seconds = log.history[-1]["seconds"] + self._machine.clock() - started
+            seconds -= metrics.pop("monitor_seconds", 0.0)
             if self._evaluates_at(step):
                 metrics |= trainer.evaluate()
             log.write({"step": step, "seconds": seconds, **metrics})

@@ -1,0 +1,46 @@
+"""The memory that a step borrows does not grow with the number of matrices."""
+
+import itertools
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from optim_cases import build_on_own_rule, every_optimizer, randn
+
+SCRATCH_CAP = 256 * 2**20
+
+
+def peak_bytes(step, device):
+    """The most that `step` held at once, beyond the state that it created."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    held = list(itertools.accumulate(event.nbytes() for event in events))
+    return max(held) - held[-1]
+
+
+@every_optimizer
+def test_many_matrices_stay_under_the_cap_with_the_same_results(name, device, fused):
+    # 256 of these fill the cap: in one copy, or in the two or more that the portable path makes.
+    # So thin a shape keeps Newton-Schulz cheap.
+    grads = randn((8, 8, 2**15 if fused else 2**14), device=device)
+
+    def step(count):
+        params = [torch.nn.Parameter(torch.zeros_like(grads[0])) for _ in range(count)]
+        for param, grad in zip(params, itertools.cycle(grads)):
+            param.grad = grad
+        settings = {"ns_steps": 1} if name in ("Muon", "SNSU", "OAM") else {}
+        optimizer = build_on_own_rule(name, params, fused=fused, **settings)
+        assert peak_bytes(optimizer.step, device) < SCRATCH_CAP
+        return torch.stack(params[:8]), torch.stack(params[-8:])
+
+    few, _ = step(8)
+    first, last = step(256)
+    assert (first - few).norm() < 1e-5 * few.norm()
+    if name != "ROBN":  # which draws another basis at each position
+        assert (last - few).norm() < 1e-5 * few.norm()

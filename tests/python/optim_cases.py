@@ -1,0 +1,116 @@
+"""What the tests of the Python optimizers share."""
+
+import pytest
+import torch
+from torch import nn
+
+import rankone
+
+OWN_RULE = {
+    "NormalizedSGD": "normalizedsgd",
+    "Lion": "lion",
+    "Muon": "muon",
+    "SNSU": "snsu",
+    "ROBN": "robn",
+    "OAM": "attention",
+}
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+every_optimizer = pytest.mark.parametrize("name", OWN_RULE)
+# These give AdamW to whatever is not a hidden matrix.
+routing_optimizers = pytest.mark.parametrize("name", ["NormalizedSGD", "Muon", "SNSU", "ROBN"])
+
+
+def adam_rule(name):
+    return "adam" if name == "OAM" else "adamw"
+
+
+def build(name, params, **settings):
+    """An optimizer whose first steps are large enough to see, in the same precision everywhere."""
+    preferred = {"lr": 0.01}
+    if name == "OAM":
+        preferred["warmup_steps"] = 0
+    if name in ("Muon", "SNSU", "OAM"):
+        preferred["ns_dtype"] = torch.float32
+    return getattr(rankone, name)(params, **preferred | settings)
+
+
+def build_on_own_rule(name, params, group=None, **settings):
+    group = {"params": params, "rule": OWN_RULE[name], **(group or {})}
+    return build(name, [group], **settings)
+
+
+def randn(shape, seed=0, dtype=torch.float32, device="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def weight(shape, seed=0, dtype=torch.float32, device="cpu"):
+    return nn.Parameter(randn(shape, seed, dtype, device))
+
+
+def with_grad(value, grad):
+    param = nn.Parameter(value.detach().clone())
+    param.grad = grad.clone()
+    return param
+
+
+class Net(nn.Module):
+    """One parameter of each kind that routing tells apart."""
+
+    def __init__(self, dtype=torch.float32, device="cpu", width=8):
+        super().__init__()
+        self.embed = nn.Embedding(11, width)
+        self.q_proj = nn.Linear(width, width, bias=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.up = nn.Linear(3 * width, width)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, 11, bias=False)
+        with torch.no_grad():
+            for seed, param in enumerate(self.parameters()):
+                param.copy_(0.3 * randn(param.shape, seed))
+        self.to(device, dtype)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.up(self.qkv(self.q_proj(self.embed(tokens))).tanh())))
+
+    def loss(self):
+        tokens = torch.arange(11, device=self.head.weight.device)
+        return nn.functional.cross_entropy(self(tokens), tokens.roll(1))
+
+
+def set_grads(params, step):
+    for position, param in enumerate(params):
+        param.grad = randn(param.shape, 1000 * (step + 1) + position, param.dtype, param.device)
+
+
+def run(optimizer, params, steps):
+    """Steps on gradients that depend only on the step's number and the position in `params`."""
+    params = list(params)
+    for step in range(steps) if isinstance(steps, int) else steps:
+        set_grads(params, step)
+        optimizer.step()
+
+
+def clones(params):
+    return [param.detach().clone() for param in params]
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_same_weights(model, other):
+    assert_equal(list(model.parameters()), list(other.parameters()))
+
+
+def assert_same_state_dict(actual, expected):
+    assert actual["param_groups"] == expected["param_groups"]
+    assert_equal(actual["state"], expected["state"])
+
+
+def rules(optimizer):
+    return {entry.name: entry.rule for entry in optimizer.routing()}
+
+
+def group_of(optimizer, param):
+    return next(g for g in optimizer.param_groups if any(p is param for p in g["params"]))

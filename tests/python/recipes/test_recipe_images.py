@@ -1,0 +1,165 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from recipe_support import error_line, read_json, train
+
+from rankone.recipes.data.images import load_images, read_image
+from rankone.recipes.presets import resolve
+from rankone.recipes.tasks import load_task
+
+PIXELS = np.random.default_rng(0).integers(256, size=(10, 6, 8), dtype=np.uint8)
+LABELS = np.arange(10, dtype=np.uint8) % 3
+
+
+def save(folder, *names, size=(20, 14), colour="red"):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", size, colour).save(folder / name)
+    return folder
+
+
+def idx(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write_idx(folder, **changes):
+    files = {
+        "train-images-idx3-ubyte": idx(PIXELS[:7]),
+        "train-labels-idx1-ubyte": idx(LABELS[:7]),
+        "t10k-images-idx3-ubyte": idx(PIXELS[7:]),
+        "t10k-labels-idx1-ubyte": idx(LABELS[7:]),
+    }
+    folder.mkdir()
+    for name, content in (files | changes).items():
+        if content is not None:
+            (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "rgb"),
+    [
+        ("grey.png", "L", 90, (90, 90, 90)),
+        ("grey16.png", "I;16", 90 * 257, (90, 90, 90)),
+        ("bilevel.bmp", "1", 1, (255, 255, 255)),
+        ("cmyk.JPG", "CMYK", (255, 0, 255, 0), (0, 255, 0)),
+        ("opaque.png", "RGBA", (10, 20, 30, 255), (10, 20, 30)),
+        ("clear.png", "RGBA", (10, 20, 30, 0), (255, 255, 255)),
+        ("palette.gif", "P", (10, 20, 30), (10, 20, 30)),
+    ],
+)
+def test_every_colour_mode_reads_as_rgb(name, mode, colour, rgb, tmp_path):
+    Image.new(mode, (5, 4), colour).save(tmp_path / name)
+    expected = torch.tensor(rgb, dtype=torch.uint8).view(3, 1, 1).expand(3, 4, 5)
+    assert torch.equal(read_image(str(tmp_path / name)), expected)
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (6, 4)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_image(str(tmp_path / "a.jpg")).shape == (3, 6, 4)
+
+
+def test_an_imagenet_style_folder(tmp_path):
+    save(tmp_path, "Train/cat/a.JPEG", "Train/dog/deep/b.png", "Train/dog/c.webp", "Val/dog/d.PNG")
+    save(tmp_path, "Train/.ipynb_checkpoints/e.png", "Train/cat/._a.JPEG", "test/f.png")
+    (tmp_path / "Train" / "cat" / "Thumbs.db").write_bytes(b"\0")
+    (tmp_path / "Train" / "empty").mkdir()
+    data = load_images(str(tmp_path), val_fraction=0.1)
+    assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 1, 1], [1])
+    assert "Thumbs.db and 1 more" in data.notes[0]
+
+
+def test_class_folders_alone_are_split(tmp_path):
+    save(tmp_path, *(f"{name}/{n}.png" for name in ("bus", "train") for n in range(5)))
+    data = load_images(str(tmp_path), val_fraction=0.2)
+    assert (len(data.train), len(data.val), data.classes) == (8, 2, 2)
+    assert len({*data.train.source, *data.val.source}) == 10
+
+
+def test_training_on_a_folder_of_mixed_sizes(tmp_path):
+    data = save(tmp_path / "data", "train/red/a.png", "val/red/b.jpg", size=(50, 9))
+    save(data, "train/blue/a.png", "val/blue/b.jpg", size=(32, 32), colour="blue")
+    assert train("vit", tmp_path / "run", data=data, steps=12) == 0
+    assert read_json(tmp_path / "run" / "summary.json")["val_accuracy"] == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kept_bytes", [0, 45])
+def test_a_broken_image_gets_one_line_that_names_it(kept_bytes, workers, tmp_path, capsys):
+    data = save(tmp_path / "data", "train/a/good.png", "train/b/bad.png", "val/a/good.png")
+    whole = (data / "train/b/bad.png").read_bytes()
+    (data / "train/b/bad.png").write_bytes(whole[:kept_bytes])
+    status = train("vit", tmp_path / "run", data=data, workers=workers)
+    assert "bad.png: is not a readable image" in error_line(status, capsys)
+    (data / "train/b/bad.png").write_bytes(whole)
+    assert train("vit", tmp_path / "run", data=data) == 0
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["a.png", "b.png"], "found 0 such folders"),
+        (["cat/a.png", "cat/b.png"], "found 1 such folders"),
+        (["train/a/1.png", "train/b/1.png", "val/c/1.png"], "class 'c' has no training images"),
+    ],
+)
+def test_a_folder_of_another_shape_is_explained(names, words, tmp_path, capsys):
+    status = train("vit", tmp_path / "run", data=save(tmp_path / "data", *names))
+    assert words in error_line(status, capsys)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [str, str.upper, lambda name: f"{name}.gz", lambda name: f"e-{name}".replace("-idx", ".idx")],
+)
+def test_idx_files(rename, tmp_path):
+    folder = write_idx(tmp_path / "raw")
+    for file in list(folder.iterdir()):
+        renamed = file.rename(file.with_name(rename(file.name)))
+        if renamed.suffix == ".gz":
+            renamed.write_bytes(gzip.compress(renamed.read_bytes()))
+    data = load_images(str(tmp_path), val_fraction=0.1)
+    assert np.array_equal(torch.cat([data.train.source, data.val.source])[:, 0], PIXELS)
+    assert (data.train.labels.tolist(), len(data.val)) == (LABELS[:7].tolist(), 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("train-labels-idx1-ubyte", None, "train-labels-idx1-ubyte is missing"),
+        ("t10k-images-idx3-ubyte", None, "t10k-images-idx3-ubyte is missing"),
+        ("train-images-idx3-ubyte", idx(PIXELS)[:-1], "idx3-ubyte: holds 479 values"),
+        ("train-images-idx3-ubyte", b"<html>", "idx3-ubyte: is not an IDX file"),
+        ("train-images-idx3-ubyte", idx(LABELS), "is not a stack of images"),
+        ("train-labels-idx1-ubyte", idx(LABELS), "does not label the 7 images"),
+        ("k-train-images-idx3-ubyte", idx(PIXELS), "two data sets"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_idx_file_is_named(name, content, words, tmp_path, capsys):
+    status = train("vit", tmp_path / "run", data=write_idx(tmp_path / "data", **{name: content}))
+    assert words in error_line(status, capsys)
+
+
+def test_the_papers_pipeline(tmp_path):
+    save(tmp_path, "train/a/1.png", "train/b/1.png", colour="blue")
+    # A frame that the centre crop, 224 of 256 pixels, just leaves out.
+    framed = Image.new("RGB", (256, 256), "black")
+    framed.paste("white", (16, 16, 240, 240))
+    (tmp_path / "val/a").mkdir(parents=True)
+    framed.save(tmp_path / "val/a/1.png")
+    task = load_task(resolve("vit", "paper", "robn", {"data": str(tmp_path)}), tmp_path)
+    pixels, _ = task.val_batch(np.arange(1))
+    white = torch.tensor([0.515 / 0.229, 0.544 / 0.224, 0.594 / 0.225]).view(1, 3, 1, 1)
+    torch.testing.assert_close(pixels, white.expand(1, 3, 224, 224))
+    torch.manual_seed(0)
+    pixels, targets = task.train_batch(np.arange(2))
+    assert pixels.shape == (2, 3, 224, 224)
+    assert 0 < targets[0, 0] == targets[1, 1] < 1
+    assert task.label_smoothing == 0.1

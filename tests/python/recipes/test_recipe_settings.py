@@ -1,0 +1,128 @@
+import dataclasses
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from recipe_support import error_line, train
+
+from rankone.recipes.cli import main
+from rankone.recipes.errors import RecipeError
+from rankone.recipes.optimizers import build_optimizer, lr_factor
+from rankone.recipes.presets import resolve
+from rankone.recipes.settings import SETTINGS_OF_TASK
+from rankone.recipes.tasks import load_task
+
+
+@pytest.mark.parametrize(
+    ("task", "overrides", "message"),
+    [
+        ("lm", {"steps": "0"}, "steps must be a whole number above 0, got '0'"),
+        ("lm", {"steps": "1.5"}, "steps must be a whole number above 0, got '1.5'"),
+        ("lm", {"lr": "nan"}, "lr must be a number above 0, got 'nan'"),
+        ("lm", {"lr": "0,01"}, "lr must be a number above 0, got '0,01'"),
+        ("lm", {"precision": "fp8"}, "precision must be one of auto, fp32, bf16, fp16"),
+        ("lm", {"learned_positions": "maybe"}, "must be true or false, got 'maybe'"),
+        ("lm", {"data": ""}, "data must be a path"),
+        ("lm", {"widht": "8"}, "did you mean width"),
+        ("lm", {"momentum": "0.9"}, "optimizer.momentum"),
+        ("lm", {"heads": "5"}, r"width \(96\) must be a multiple of heads \(5\)"),
+        ("lm", {"heads": "32"}, "even width / heads"),
+        ("lm", {"steps": "5", "epochs": "2"}, "give steps .* or epochs"),
+        ("lm", {"steps": "none"}, "cannot both be none"),
+        ("lm", {"optimizer.betas": "0.9;0.99"}, "optimizer.betas must be a number"),
+        ("vit", {"context": "8"}, "vit has no setting 'context'"),
+        ("mlp", {"data": "rows.csv"}, "mlp generates its own data"),
+    ],
+)
+def test_a_bad_setting_is_named(task, overrides, message):
+    with pytest.raises(RecipeError, match=message):
+        resolve(task, "small", "muon", overrides)
+
+
+def test_steps_and_epochs_replace_one_another():
+    by_steps = resolve("vit", "paper", "muon", {"steps": "7"})
+    by_epochs = resolve("vit", "small", "muon", {"epochs": "2"})
+    assert (by_steps.steps, by_steps.epochs) == (7, None)
+    assert (by_epochs.steps, by_epochs.epochs) == (None, 2)
+
+
+def test_an_optimizers_own_options_win_over_shared_ones():
+    shared = {"lr": "0.5", "optimizer.momentum": "0.8", "optimizer.nesterov": "false"}
+    settings = resolve("mlp", "small", "ROBN:lr=0.25:momentum=0.7:basis=haar", shared)
+    assert (settings.optimizer, settings.lr) == ("robn", 0.25)
+    assert settings.optimizer_options == {"momentum": 0.7, "nesterov": False, "basis": "haar"}
+
+
+def built(optimizer, tmp_path, **overrides):
+    settings = resolve("vit", "small", optimizer, overrides)
+    task = load_task(settings, tmp_path)
+    return build_optimizer(settings, task, task.build_model(), total_steps=200)
+
+
+def test_options_reach_the_optimizer(tmp_path):
+    optimizer = built("muon:ns_steps=3:ns_dtype=fp64:adamw.betas=0.8,0.9", tmp_path)
+    matrices, *others = optimizer.param_groups
+    assert (matrices["ns_steps"], matrices["ns_dtype"]) == (3, torch.float64)
+    assert {tuple(group["betas"]) for group in others if group["rule"] == "adamw"} == {(0.8, 0.9)}
+
+
+def test_robn_draws_its_bases_from_the_runs_seed(tmp_path):
+    assert built("robn", tmp_path, seed="5").param_groups[0]["seed"] == 5
+
+
+def test_oam_warms_up_once_and_for_as_long_as_the_others(tmp_path):
+    assert built("oam", tmp_path, warmup="0.1").param_groups[0]["warmup_steps"] == 20
+    assert lr_factor(resolve("vit", "small", "oam", {}), 1, 200) == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warmup"),
+    [
+        ("cosine", [1, 0.85355, 0.5, 0.14645]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("constant", [1, 1, 1, 1]),
+    ],
+)
+def test_the_schedule(schedule, after_warmup):
+    settings = resolve("lm", "small", "muon", {"schedule": schedule, "warmup": "0.34"})
+    factors = [lr_factor(settings, step, 6) for step in range(1, 7)]
+    assert factors == pytest.approx([0.5, 1, *after_warmup], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "settings", "words"),
+    [
+        ("sgd", {}, "unknown optimizer 'sgd'"),
+        ("muon:momentum", {}, "expected KEY=VALUE"),
+        ("muon:momentum=-1", {}, "momentum"),
+        ("lion:blocks=2", {}, "blocks"),
+        ("adamw:betas=2,2", {}, "beta"),
+        ("muon", {"device": "abacus"}, "device 'abacus' is not available"),
+        ("muon", {"informative": 50}, "informative=50"),
+    ],
+)
+def test_a_refused_run_leaves_nothing_behind(optimizer, settings, words, tmp_path, capsys):
+    status = train("mlp", tmp_path / "run", optimizer=optimizer, **settings)
+    assert words in error_line(status, capsys)
+    assert not list(tmp_path.iterdir())
+
+
+def test_show_settings_prints_what_set_takes(capsys):
+    assert (
+        main(["train", "vit", "--preset", "paper", "--optimizer", "robn", "--show-settings"]) == 0
+    )
+    assert {"lr=0.0015", "optimizer.basis=gaussian"} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "rankone.recipes.tasks.mlp", raising=False)
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    line = error_line(train("mlp", tmp_path / "run"), capsys)
+    assert "pip install 'rankone[recipes]'" in line
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+    fields = [field for kind in SETTINGS_OF_TASK.values() for field in dataclasses.fields(kind)]
+    assert {f.name for f in fields if f.metadata and f"`{f.name}`" not in manual} == set()
