@@ -59,10 +59,12 @@ add_library(rankone STATIC
   src/build_info.cpp
   src/engine/fused.cpp
   src/engine/observe.cpp
+  src/engine/paths.cpp
   src/engine/pieces.cpp
   src/engine/portable.cpp
   src/engine/reading.cpp
   src/engine/rounding.cpp
+  src/engine/slots.cpp
   src/engine/step.cpp
   src/engine/validate.cpp
   src/kernels/cpu/backend.cpp
@@ -113,6 +115,7 @@ else()
   target_link_libraries(rankone PRIVATE -fopenmp)
 endif()
 
+add_subdirectory(src/engine/distributed)
 include(cmake/CpuLoops.cmake)
 include(cmake/Cuda.cmake)
 

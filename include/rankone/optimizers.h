@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <rankone/options.h>
 #include <rankone/parameters.h>
+#include <rankone/step_counts.h>
 #include <torch/arg.h>
 #include <torch/optim/optimizer.h>
 
@@ -13,11 +14,20 @@
 #include <unordered_map>
 #include <vector>
 
+namespace c10d {
+class Backend;
+class ProcessGroup;
+}  // namespace c10d
+
 namespace rankone {
 
 namespace engine {
 struct Group;
-}
+namespace distributed {
+class Collectives;
+struct Sharding;
+}  // namespace distributed
+}  // namespace engine
 
 namespace optim {
 struct Route;
@@ -66,6 +76,16 @@ class Optimizer : public torch::optim::Optimizer {
   /// Each parameter's name, shape and rule, and why it got that rule.
   Routing routing() const;
 
+  /// For ranks that hold the same weights and gradients: from now on, one of them computes each
+  /// matrix's direction for all. This call, add_param_group and step are then collectives. All
+  /// ranks throw unless they have the same parameters and options.
+  void process_group(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+  /// The same for a bare backend, such as a ProcessGroupNCCL.
+  void process_group(const c10::intrusive_ptr<c10d::Backend>& group);
+
+  /// What this rank sent and computed in the last step that it shared with other ranks.
+  StepCounts step_counts() const;
+
   void save(torch::serialize::OutputArchive& archive) const override;
   /// Takes a checkpoint's options and copies its state. On an error, nothing changes.
   void load(torch::serialize::InputArchive& archive) override;
@@ -85,10 +105,14 @@ class Optimizer : public torch::optim::Optimizer {
   void route_pending() const;
   void reroute(size_t position);
   torch::optim::OptimizerParamGroup adopt(const optim::RoutedGroup& group);
+  void join(std::shared_ptr<engine::distributed::Collectives> ranks);
+  /// A collective: all ranks throw unless they have the same groups.
+  void check_agreement(engine::distributed::Collectives& ranks) const;
   std::vector<engine::Group> engine_groups() const;
   void keep_state(const std::vector<engine::Group>& groups);
 
   std::unordered_map<const void*, std::shared_ptr<const optim::Route>> routes_;
+  std::shared_ptr<const engine::distributed::Sharding> sharding_;
 };
 
 /// The constructors of every optimizer.

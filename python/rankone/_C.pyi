@@ -2,9 +2,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
 # (name, index, weight, step, momentum, second moment); state that does not exist yet is None.
-_Slot = tuple[str, int, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+# On several ranks, those are this rank's shards, and the gradient and a Sharding or None follow.
+_Slot = tuple[str, int, torch.Tensor, Unpack[tuple[Any, ...]]]
 # (group settings, each rule's settings, slots), with the keys of src/optim/settings.h.
 _Group = tuple[Mapping[str, Any], Sequence[Mapping[str, Any]], Sequence[_Slot]]
 # (step, index, block)
@@ -22,6 +24,16 @@ class Potential:
     def directions(
         self, batch: torch.Tensor, step: torch.Tensor, index: Sequence[int], block: Sequence[int], /
     ) -> torch.Tensor: ...
+
+class Ranks:
+    def __init__(self, group_name: str) -> None: ...
+    def check_agreement(self, device: torch.device, facts: Sequence[str]) -> None: ...
+    def counts(self) -> tuple[int, int, int, float]: ...
+
+class Sharding:
+    def __init__(
+        self, ranks: Ranks, sizes: Sequence[int], boxes: Sequence[Sequence[tuple[int, int]]]
+    ) -> None: ...
 
 def check_group(group: _Group) -> None: ...
 def step(

@@ -5,6 +5,7 @@ from rankone._functions import build_info, orthogonalize
 from rankone._lion_k import LionK
 from rankone._monitor import Monitor
 from rankone._presets import OAM, ROBN, SNSU, Lion, Muon, NormalizedSGD
+from rankone._ranks import StepCounts
 
 __version__: str = build_info()["version"]
 
@@ -17,6 +18,7 @@ __all__ = [
     "Monitor",
     "Muon",
     "NormalizedSGD",
+    "StepCounts",
     "__version__",
     "build_info",
     "orthogonalize",

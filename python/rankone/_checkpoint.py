@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from rankone import _engine
+from rankone import _engine, _shards
 from rankone._groups import Defaults, Group, check_rule, checked_rate
+from rankone._ranks import Ranks
 
 FORMAT_VERSION = 1
 
@@ -35,7 +36,11 @@ def is_ours(state_dict: Mapping[str, Any]) -> bool:
 
 
 def read(
-    state_dict: Mapping[str, Any], groups: Sequence[Group], optimizer: str, defaults: Defaults
+    state_dict: Mapping[str, Any],
+    groups: Sequence[Group],
+    optimizer: str,
+    defaults: Defaults,
+    ranks: Ranks,
 ) -> tuple[list[Group], _engine.State]:
     """Checked copies of the saved groups and state, for the parameters of `groups`."""
     saved_groups, saved_state = state_dict["param_groups"], dict(state_dict["state"])
@@ -56,9 +61,30 @@ def read(
             if entry := saved_state.pop(key, None):
                 new_state[param] = _read_state(entry, name, param, saved["rule"])
         start += len(group["params"])
-    _engine.check(new_groups, new_state)
+    _engine.check(new_groups, new_state, ranks)
     # Like torch, keep what a wrapper stored beside the parameters' state.
     return new_groups, new_state | copy.deepcopy(saved_state)
+
+
+def fill_in_state(groups: Sequence[Group], state: _engine.State) -> None:
+    """Zeros for trainable parameters that have had no gradient yet, which step as no state does."""
+    for group in groups:
+        for param in group["params"]:
+            if param.requires_grad and not state.get(param):
+                keys, dtype = _engine.state_keys(group["rule"]), _state_dtype(param)
+                state[param] = {key: torch.zeros_like(param, dtype=dtype) for key in keys}
+                state[param]["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
+
+
+def with_dtype_names(state_dict: dict[str, Any]) -> dict[str, Any]:
+    for group in state_dict["param_groups"]:
+        if isinstance(group.get("ns_dtype"), torch.dtype):
+            group["ns_dtype"] = str(group["ns_dtype"]).removeprefix("torch.")
+    return state_dict
+
+
+def _state_dtype(param: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
 
 
 def _check_stamp(saved: Group, optimizer: str) -> None:
@@ -90,6 +116,8 @@ def _read_group(saved: Group, current: Group, defaults: Defaults) -> Group:
             f"{name}"
         )
     group = copy.deepcopy({key: value for key, value in saved.items() if key not in _KEPT})
+    if isinstance(dtype := group.get("ns_dtype"), str):
+        group["ns_dtype"] = getattr(torch, dtype, dtype)
     group["lr"] = checked_rate("the checkpoint's lr", saved["lr"])
     return group | {key: current[key] for key in _KEPT if key in current}
 
@@ -103,7 +131,7 @@ def _read_state(entry: Mapping[str, Any], name: str, param: torch.Tensor, rule: 
     if steps.numel() != 1 or not steps >= 0:
         raise ValueError(f"the checkpoint's step of {name} must be a count, but is {entry['step']}")
     state["step"] = steps.reshape(()).to(param.device, torch.int64, copy=True)
-    dtype = torch.promote_types(param.dtype, torch.float32)
+    dtype = _state_dtype(param)
     for key in keys:
         value = entry[key]
         if not isinstance(value, torch.Tensor) or value.shape != param.shape:
@@ -111,5 +139,5 @@ def _read_state(entry: Mapping[str, Any], name: str, param: torch.Tensor, rule: 
             raise ValueError(
                 f"{name} has shape {tuple(param.shape)}, but the checkpoint's {key} is {found}"
             )
-        state[key] = torch.empty_like(param, dtype=dtype).copy_(value.detach())
+        state[key] = _shards.copy_state(name, param, value.detach(), dtype)
     return state

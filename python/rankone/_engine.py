@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rankone import _shards
 from rankone._binary import _C
 from rankone._groups import Group
+from rankone._ranks import Ranks
 from rankone._routing import ADAM_RULES, Rule
 
 if TYPE_CHECKING:
@@ -82,9 +84,13 @@ def _pack(groups: Sequence[Group], state: State) -> "list[_Group]":
     return packed
 
 
-def check(groups: Sequence[Group], state: State) -> None:
+def check_agreement(groups: Sequence[Group], ranks: Ranks) -> None:
+    ranks.check_agreement(_pack(groups, {}))
+
+
+def check(groups: Sequence[Group], state: State, ranks: Ranks) -> None:
     """Raise if a step would refuse these settings, shapes or state."""
-    for group, rules, slots in _pack(groups, state):
+    for group, rules, slots in ranks.localize(_pack(groups, state)):
         # Quantized and other frozen tensors are welcome for as long as they get no gradient.
         _C.check_group((group, rules, [slot for slot in slots if slot[2].is_floating_point()]))
 
@@ -92,16 +98,20 @@ def check(groups: Sequence[Group], state: State) -> None:
 def step(
     groups: Sequence[Group],
     state: State,
+    ranks: Ranks,
     grad_scale: torch.Tensor | None,
     found_inf: torch.Tensor | None,
 ) -> None:
     """Step all groups or none, and keep the state that the engine had to create."""
-    created = _C.step(_pack(groups, state), grad_scale, found_inf)
+    created = _C.step(ranks.localize(_pack(groups, state)), grad_scale, found_inf)
+    if ranks.shares:
+        _shards.mark_changed(param for group in groups for param in group["params"])
     if created:
         owners = [(param, group["rule"]) for group in groups for param in group["params"]]
         for index, steps, *moments in created:
             param, rule = owners[index]
-            moments_by_key = zip(state_keys(rule), moments, strict=False)
+            placed = (_shards.like(param, moment) for moment in moments if moment is not None)
+            moments_by_key = zip(state_keys(rule), placed, strict=True)
             state.setdefault(param, {}).update(moments_by_key, step=steps)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankone import _engine, _monitor_output
+from rankone import _engine, _monitor_output, _shards
 from rankone._monitor_output import Record
 from rankone._optimizer import Optimizer
 
@@ -45,6 +45,10 @@ class Monitor:
                 f"Monitor follows one of rankone's optimizers, but got {type(optimizer).__name__}; "
                 "if that is a wrapper, pass the optimizer inside it"
             )
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        for name, param in zip(_engine.all_names(optimizer.param_groups), params, strict=True):
+            if _shards.is_dtensor(param):
+                raise ValueError(f"Monitor needs whole weights, but {name} is a DTensor")
         _check_count("every", every)
         if max_records is not None:
             _check_count("max_records", max_records)

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar, overload
 
 import torch
 
-from rankone import _checkpoint, _engine, _groups, _migration, _routing
+from rankone import _checkpoint, _engine, _groups, _migration, _routing, _shards
 from rankone._groups import CapturableGroup, Defaults, Group
+from rankone._ranks import Ranks, StepCounts
 from rankone._routing import Routing, RoutingEntry
 
 Params = (
@@ -27,9 +28,10 @@ class Options(TypedDict, total=False):
     capturable: bool
     seed: int
     stochastic_rounding: bool | None
+    process_group: "torch.distributed.ProcessGroup | None"
 
 
-_OPTIONS: Options = {
+GROUP_OPTIONS: Options = {
     "maximize": False,
     "fused": None,
     "capturable": False,
@@ -54,14 +56,15 @@ class Optimizer(torch.optim.Optimizer):
     _router = staticmethod(_routing.route_hidden)
 
     def __init__(self, params: Params, options: Options, **settings: Any) -> None:
-        if unknown := sorted(options.keys() - _OPTIONS.keys()):
+        self._ranks = Ranks(options.pop("process_group", None))
+        if unknown := sorted(options.keys() - GROUP_OPTIONS.keys()):
             raise TypeError(f"{self._name}() got an unexpected keyword argument {unknown[0]!r}")
         groups = _as_groups(params)
         self._placements: list[_Placement] = []
         # Only on request, as in torch: Lightning refuses to clip the gradients of such optimizers.
         self._step_supports_amp_scaling = bool(options.get("fused") or options.get("capturable"))
         # torch would add the groups one by one, but what routing adds belongs after all of them.
-        super().__init__([{"params": []}], _groups.plain({**settings, **_OPTIONS, **options}))
+        super().__init__([{"params": []}], _groups.plain({**settings, **GROUP_OPTIONS, **options}))
         self.param_groups.clear()
         # An empty group of each rule has its settings checked, even if no parameter gets it.
         self._add_groups([{"params": [], "rule": self._rule_defaults().adam_rule}])
@@ -71,7 +74,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _rule_defaults(self) -> Defaults:
         own = {key: value for key, value in self.defaults.items() if key != "differentiable"}
-        shared = {key: own.pop(key) for key in _OPTIONS}
+        shared = {key: own.pop(key) for key in GROUP_OPTIONS}
         overrides = own.pop("adamw") or {}
         _groups.check_overrides("adamw", overrides, _ADAMW_SETTINGS)
         own["lr"] = _groups.checked_rate("lr", own["lr"])
@@ -98,7 +101,8 @@ class Optimizer(torch.optim.Optimizer):
         made = leading + added
         new_groups = [group for group, _ in made]
         _check_disjoint(self.param_groups + new_groups)
-        _engine.check(self.param_groups + new_groups, {})
+        _engine.check_agreement(self.param_groups + new_groups, self._ranks)
+        _engine.check(self.param_groups + new_groups, {}, self._ranks)
 
         for group in new_groups:
             group.update(_checkpoint.stamp(self._name))
@@ -122,6 +126,10 @@ class Optimizer(torch.optim.Optimizer):
             for (p, rule), name, (routed, why, _) in zip(members, names, placements, strict=True)
         )
 
+    def step_counts(self) -> StepCounts:
+        """What this rank sent and computed in the last step that it shared with other ranks."""
+        return self._ranks.counts()
+
     def _current_placements(self) -> list[_Placement]:
         count = sum(len(group["params"]) for group in self.param_groups)
         if count == len(self._placements):
@@ -144,17 +152,25 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
-        only_allocates = not self.state and _is_allocation_step(self.param_groups)
+        only_allocates = not self.state and _is_allocation_step(self.param_groups, self._ranks)
         for group in self.param_groups:
             if isinstance(group, CapturableGroup):
                 group.place_lr()
         # GradScaler sets these two for the length of the step.
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         with torch.no_grad():
-            _engine.step(self.param_groups, self.state, grad_scale, found_inf)
+            _engine.step(self.param_groups, self.state, self._ranks, grad_scale, found_inf)
         if only_allocates:
             for state in self.state.values():
                 state["step"].zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return super().state_dict()
+        # torch.distributed.checkpoint needs state for every trainable parameter, and no dtypes.
+        if self.state:
+            _checkpoint.fill_in_state(self.param_groups, self.state)
+        return _checkpoint.with_dtype_names(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a checkpoint's settings and copy its state. On an error, nothing changes."""
@@ -168,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
             order = [placement.order for placement in self._current_placements()]
             state_dict = _migration.convert(state_dict, self.param_groups, order, self._name)
         groups, state = _checkpoint.read(
-            state_dict, self.param_groups, self._name, self._rule_defaults()
+            state_dict, self.param_groups, self._name, self._rule_defaults(), self._ranks
         )
 
         self.state.clear()
@@ -184,7 +200,7 @@ class Optimizer(torch.optim.Optimizer):
         self.load_state_dict(_migration.merge(state_dicts))
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("_placements", "_step_supports_amp_scaling")
+        ours = ("_placements", "_ranks", "_step_supports_amp_scaling")
         return super().__getstate__() | {name: getattr(self, name) for name in ours}
 
 
@@ -213,14 +229,14 @@ def _check_disjoint(groups: Sequence[Group]) -> None:
         seen.add(param)
 
 
-def _is_allocation_step(groups: Sequence[Group]) -> bool:
+def _is_allocation_step(groups: Sequence[Group], ranks: Ranks) -> bool:
     """torch.distributed.checkpoint creates state by a step with lr 0 and gradients of zero."""
     rates = (group["lr"] for group in groups)
     # Its zero is on the host; reading any other would wait for the device.
     if not all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates):
         return False
-    grads = (param.grad for group in groups for param in group["params"])
-    return not any(grad.is_sparse or grad.any() for grad in grads if grad is not None)
+    grads = (_shards.local(param.grad) for group in groups for param in group["params"])
+    return not ranks.anywhere(any(g.is_sparse or g.any() for g in grads if g is not None))
 
 
 def _overwrite_groups(groups: Sequence[Group], loaded: Sequence[Group]) -> None:

@@ -17,7 +17,7 @@ import torch
 from rankone import _routing
 from rankone._functions import Coefficients
 from rankone._groups import Defaults, checked_rate
-from rankone._optimizer import Optimizer, Options, Params
+from rankone._optimizer import GROUP_OPTIONS, Optimizer, Options, Params
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -233,7 +233,7 @@ class OAM(Optimizer):
         adam = pick("eps", "weight_decay", "bias_correction")
         adam["lr"] = checked_rate("lr", self.defaults["lr"])
         # torch's cyclic schedulers expect betas in every group.
-        shared = pick(*Options.__annotations__, "betas", "warmup_steps", "max_grad_norm")
+        shared = pick(*GROUP_OPTIONS, "betas", "warmup_steps", "max_grad_norm")
         return Defaults(self.defaults["lr"], shared, {"attention": attention, "adam": adam})
 
 

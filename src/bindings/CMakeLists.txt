@@ -1,4 +1,4 @@
-Python_add_library(_C MODULE WITH_SOABI module.cpp potentials.cpp settings.cpp)
+Python_add_library(_C MODULE WITH_SOABI distributed.cpp module.cpp potentials.cpp settings.cpp)
 rankone_torch_library("${RANKONE_TORCH_ROOT}" torch_python torch_python)
 target_link_libraries(_C PRIVATE rankone rankone_settings "${torch_python}")
 target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/stl.h>)

@@ -4,8 +4,10 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "bases/bases.h"
+#include "bindings/distributed.h"
 #include "bindings/potentials.h"
 #include "bindings/settings.h"
+#include "engine/distributed/sharding.h"
 #include "engine/observe.h"
 #include "optim/names.h"
 #include "potentials/matrix.h"
@@ -32,6 +34,11 @@ engine::Group group_from(py::handle description) {
                            .step = tensor_or_undefined(slot[3]),
                            .momentum = tensor_or_undefined(slot[4]),
                            .second_moment = tensor_or_undefined(slot[5])});
+    if (slot.size() > 6) {
+      group.slots.back().grad = tensor_or_undefined(slot[6]);
+      group.slots.back().sharding =
+          py::cast<std::shared_ptr<engine::distributed::Sharding>>(slot[7]);
+    }
   }
   return group;
 }
@@ -148,6 +155,7 @@ void define(py::module_& module) {
       "basis"_a, "size"_a, "seed"_a, "step"_a, "index"_a, "block"_a, "dtype"_a, "device"_a);
   module.def("hadamard", hadamard, "x"_a, "seed"_a, "step"_a, "index"_a, "block"_a, "inverse"_a);
   module.def("build_info", build_info_dict);
+  define_distributed(module);
 }
 
 }  // namespace

@@ -72,6 +72,15 @@ class FusedStep {
     }
   }
 
+  void run(Pass pass, const at::Tensor& values) {
+    begin(job_.pieces, /*clips=*/pass != Pass::MeasureGrad && pass != Pass::Apply);
+    if (pass == Pass::LookAhead || pass == Pass::Apply) return run_pass(pass, values);
+    measure(pass, {1, 0}, norms_);
+    const at::Tensor scalings = norms_.tensor({values.size(0), 2}, at::kDouble);
+    const at::Tensor inverses = scalings.select(1, 0).mul(scalings.select(1, 1));
+    values.copy_(inverses.reciprocal().masked_fill_(inverses.eq(0), 0));
+  }
+
  private:
   std::vector<std::span<const Piece>> batches(std::span<Piece> pieces, int64_t copies) const {
     const auto preferred = backend_.batch_bytes() / static_cast<int64_t>(elementSize(state_dtype_));
@@ -79,7 +88,7 @@ class FusedStep {
   }
 
   /// Points the following passes at these pieces, and measures their gradients for clipping.
-  void begin(std::span<const Piece> pieces) {
+  void begin(std::span<const Piece> pieces, bool clips = true) {
     arguments_ = arguments_of(job_);
     blocks_.clear();
     for (const Piece& stored : pieces) {
@@ -98,11 +107,21 @@ class FusedStep {
           .rounding_stream =
               kernels::stream_of(kernels::Purpose::Rounding, job_.group.seed, slot.index, 0),
           .shape_factor = piece.shape_factor,
+          .place_shift = piece.place_shift,
+          .place_skip = piece.place_skip,
       });
     }
-    if (const auto most = job_.group.max_grad_norm) {
-      arguments_.grad_scalings = measure(Pass::MeasureGrad, {*most, *most}, clips_);
+    if (const auto most = job_.group.max_grad_norm; most && clips) {
+      arguments_.grad_scalings = pieces[0].scalings != nullptr
+                                     ? given(pieces, &WholeScalings::grad, clips_)
+                                     : measure(Pass::MeasureGrad, {*most, *most}, clips_);
     }
+  }
+
+  static const kernels::Scaling* given(std::span<const Piece> fragments,
+                                       at::Tensor WholeScalings::* which, linalg::Scratch& memory) {
+    const at::Tensor scalings = memory.tensor({std::ssize(fragments), 2}, at::kDouble);
+    return data_or_null<kernels::Scaling>(scalings.copy_(scalings_of(fragments, which)));
   }
 
   const kernels::Scaling* measure(Pass pass, kernels::NormGoal goal, linalg::Scratch& memory) {
@@ -120,6 +139,11 @@ class FusedStep {
     run_pass(pass);
   }
 
+  void apply(std::span<const Piece> batch, const at::Tensor& directions) {
+    if (job_.take_directions) return job_.take_directions(batch, directions);
+    run_pass(Pass::Apply, directions);
+  }
+
   at::Tensor look_ahead(std::span<const Piece> batch, at::ScalarType dtype) {
     at::Tensor packed = packed_.tensor({std::ssize(batch), batch[0].rows, batch[0].columns}, dtype);
     // A step that overflowed writes nothing, and a potential should not be shown stale memory.
@@ -133,7 +157,9 @@ class FusedStep {
       begin(batch);
       const double length = potentials::Frobenius::length(batch[0].rows, batch[0].columns);
       arguments_.look_ahead_scalings =
-          measure(Pass::MeasureLookAhead, {length, frobenius.eps()}, norms_);
+          batch[0].scalings != nullptr
+              ? given(batch, &WholeScalings::look_ahead, norms_)
+              : measure(Pass::MeasureLookAhead, {length, frobenius.eps()}, norms_);
       run_pass(Pass::ScaledStep);
     }
   }
@@ -141,14 +167,8 @@ class FusedStep {
   /// The norm comes first, so that the look-ahead is packed already normalized and narrowed.
   void newton_schulz_steps(const NewtonSchulzOptions& options,
                            const potentials::SplitNuclear* split) {
-    std::vector<Piece> pieces;
-    for (const Piece& piece : job_.pieces) {
-      const int64_t outputs = job_.group.transposed ? piece.columns : piece.rows;
-      const int64_t height = split == nullptr ? outputs : outputs / split->blocks_for(outputs);
-      for (int64_t first = 0; first < outputs; first += height) {
-        pieces.push_back(piece.outputs(first, height, job_.group.transposed));
-      }
-    }
+    std::vector<Piece> pieces =
+        split == nullptr ? job_.pieces : row_blocks(job_.pieces, *split, job_.group.transposed);
     const at::Tensor& weight = job_.first_slot().weight;
     const auto dtype_for = [&](int64_t side) {
       return linalg::iteration_dtype(options, weight, side);
@@ -160,7 +180,7 @@ class FusedStep {
       begin(batch);
       arguments_.look_ahead_scalings = measure(Pass::MeasureLookAhead, {1, options.eps}, norms_);
       at::Tensor packed = look_ahead(batch, dtype_for(std::min(batch[0].rows, batch[0].columns)));
-      run_pass(Pass::Apply, linalg::iterate(std::move(packed), options, workspace_));
+      apply(batch, linalg::iterate(std::move(packed), options, workspace_));
     }
   }
 
@@ -190,14 +210,15 @@ class FusedStep {
       kernels::TallBatch tall =
           kernels::TallBatch::of(arguments_.packed_dtype, std::ssize(batch), batch[0].rows,
                                  batch[0].columns, job_.group.transposed);
-      if (backend_.hadamard_step(blocks_, arguments_, tall, keys, row_norm.eps(), workspace_))
+      if (!job_.take_directions &&
+          backend_.hadamard_step(blocks_, arguments_, tall, keys, row_norm.eps(), workspace_))
         continue;
       const at::Tensor packed = look_ahead(batch, state_dtype_);
       tall.data = packed.mutable_data_ptr();
       if (!backend_.normalize_hadamard_rows(tall, keys, row_norm.eps(), workspace_)) {
         direct_in_place(batch, packed);
       }
-      run_pass(Pass::Apply, packed);
+      apply(batch, packed);
     }
   }
 
@@ -207,7 +228,7 @@ class FusedStep {
       begin(batch);
       const at::Tensor packed = look_ahead(batch, state_dtype_);
       direct_in_place(batch, packed);
-      run_pass(Pass::Apply, packed);
+      apply(batch, packed);
     }
   }
 
@@ -226,5 +247,9 @@ class FusedStep {
 }  // namespace
 
 void run_fused(Job job, const kernels::Backend& backend) { FusedStep(job, backend).run(); }
+
+void run_fused_pass(Job job, const kernels::Backend& backend, Pass pass, const at::Tensor& values) {
+  FusedStep(job, backend).run(pass, values);
+}
 
 }  // namespace rankone::engine

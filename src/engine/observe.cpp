@@ -117,7 +117,7 @@ std::vector<Observation> observe(std::span<const Group> groups, const LossScale&
         by_block[block] = matrix.observe();
       });
       const bool is_whole =
-          group.split.size() <= 1 && stacking_of(slot.weight, group.layout).count == 1;
+          group.split.size() <= 1 && stacking_of(slot.weight.sizes(), group.layout).count == 1;
       for (auto& [block, seen] : by_block) {
         seen.name = is_whole ? slot.name : c10::str(slot.name, "[", block, "]");
         observations.push_back(std::move(seen));

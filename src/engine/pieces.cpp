@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/distributed/sharding.h"
+
 namespace rankone::engine {
 namespace {
 
@@ -25,12 +27,16 @@ double shape_factor(ShapeFactor kind, double outputs, double inputs) {
 
 }  // namespace
 
-Stacking stacking_of(const at::Tensor& weight, Layout layout) {
-  const at::IntArrayRef sizes = weight.sizes();
+at::IntArrayRef whole_sizes(const Slot& slot) {
+  const bool is_shard = slot.sharding && !slot.sharding->is_replicated();
+  return is_shard ? at::IntArrayRef(slot.sharding->sizes) : slot.weight.sizes();
+}
+
+Stacking stacking_of(at::IntArrayRef sizes, Layout layout) {
   if (sizes.empty()) return {1, 1, 1};
   if (layout == Layout::Stack && sizes.size() > 2) {
-    return {c10::multiply_integers(sizes.slice(0, sizes.size() - 2)), weight.size(-2),
-            weight.size(-1)};
+    return {c10::multiply_integers(sizes.slice(0, sizes.size() - 2)), sizes[sizes.size() - 2],
+            sizes.back()};
   }
   return {1, sizes[0], c10::multiply_integers(sizes.slice(1))};
 }
@@ -40,12 +46,18 @@ bool is_elementwise(const Rule& rule) {
 }
 
 Piece Piece::flattened() const {
-  return is_dense() ? Piece{slot, offset, 1, elements(), elements(), block, shape_factor} : *this;
+  Piece flat = *this;
+  if (is_dense()) {
+    flat.rows = 1;
+    flat.columns = flat.pitch = elements();
+  }
+  return flat;
 }
 
 Piece Piece::outputs(int64_t first, int64_t count, bool transposed) const {
   Piece part = *this;
   part.offset += transposed ? first : first * pitch;
+  if (!transposed) part.place_shift += first * place_skip;
   (transposed ? part.columns : part.rows) = count;
   return part;
 }
@@ -55,7 +67,12 @@ at::Tensor Piece::view(const at::Tensor& whole) const {
 }
 
 void append_pieces(const Slot& slot, const Group& group, size_t rule, std::vector<Piece>& pieces) {
-  const auto [count, rows, columns] = stacking_of(slot.weight, group.layout);
+  append_pieces(slot, group, rule, stacking_of(slot.weight.sizes(), group.layout), pieces);
+}
+
+void append_pieces(const Slot& slot, const Group& group, size_t rule, const Stacking& stacking,
+                   std::vector<Piece>& pieces) {
+  const auto [count, rows, columns] = stacking;
   const int64_t outputs = group.transposed ? columns : rows;
   const int64_t inputs = group.transposed ? rows : columns;
   const auto parts = group.split.empty() ? std::span(&outputs, 1) : std::span(group.split);
@@ -75,16 +92,34 @@ void append_pieces(const Slot& slot, const Group& group, size_t rule, std::vecto
   }
 }
 
+std::vector<Piece> row_blocks(std::span<const Piece> pieces, const potentials::SplitNuclear& split,
+                              bool transposed) {
+  std::vector<Piece> blocks;
+  for (const Piece& piece : pieces) {
+    const int64_t outputs = transposed ? piece.columns : piece.rows;
+    const int64_t height = outputs / split.blocks_for(outputs);
+    for (int64_t first = 0; first < outputs; first += height) {
+      blocks.push_back(piece.outputs(first, height, transposed));
+    }
+  }
+  return blocks;
+}
+
+at::Tensor scalings_of(std::span<const Piece> pieces, at::Tensor WholeScalings::* which) {
+  std::vector<at::Tensor> scalings;
+  for (const Piece& piece : pieces) scalings.push_back(piece.scalings->*which);
+  return at::stack(scalings);
+}
+
 std::vector<std::span<const Piece>> batches_of(std::span<Piece> pieces, int64_t most_elements) {
-  const auto shape = [](const Piece& piece) { return std::pair(piece.rows, piece.columns); };
   // Largest first, so that scratch memory is allocated once.
   std::ranges::stable_sort(pieces, std::greater{}, [&](const Piece& piece) {
-    return std::pair(piece.elements(), piece.rows);
+    return std::pair(piece.elements(), piece.shape());
   });
   std::vector<std::span<const Piece>> batches;
   while (!pieces.empty()) {
     const auto other = std::ranges::find_if(
-        pieces, [&](const Piece& piece) { return shape(piece) != shape(pieces.front()); });
+        pieces, [&](const Piece& piece) { return piece.shape() != pieces.front().shape(); });
     const int64_t alike = other - pieces.begin();
     const int64_t most = std::max<int64_t>(1, most_elements / pieces.front().elements());
     // Equal batches: a last one of a single matrix would leave most of a device idle.

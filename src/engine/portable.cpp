@@ -20,6 +20,20 @@ std::vector<at::Tensor> views(std::span<const Piece> pieces, at::Tensor Slot::* 
   return result;
 }
 
+at::Tensor unclipped_gradients_of(const Job& job, std::span<const Piece> pieces) {
+  at::Tensor grad = copies_of(pieces, &Slot::grad);
+  if (job.loss_scale.found_inf.defined()) grad.masked_fill_(job.loss_scale.found_inf.ne(0), 0);
+  if (job.loss_scale.scale.defined()) grad.div_(job.loss_scale.scale);
+  if (job.group.maximize) grad.neg_();
+  return grad;
+}
+
+at::Tensor scale_(const at::Tensor& values, std::span<const Piece> fragments,
+                  at::Tensor WholeScalings::* which) {
+  const at::Tensor factors = scalings_of(fragments, which).to(values.options()).view({-1, 2, 1, 1});
+  return values.mul_(factors.select(1, 0)).mul_(factors.select(1, 1));
+}
+
 /// One step on pieces of one shape. Values that differ between pieces are (count, 1, 1) tensors.
 class BatchStep {
  public:
@@ -32,7 +46,23 @@ class BatchStep {
     if (job.loss_scale.found_inf.defined()) skip_ = job.loss_scale.found_inf.ne(0);
   }
 
-  void run() const { apply(job_.rule.is_adam() ? adam_direction() : potential_direction()); }
+  void run() const {
+    if (job_.take_directions) return job_.take_directions(pieces_, potential_direction());
+    apply(job_.rule.is_adam() ? adam_direction() : potential_direction());
+  }
+
+  void run(kernels::Pass pass, const at::Tensor& values) const {
+    if (pass == kernels::Pass::Apply) return apply(values.to(options_));
+    if (pass == kernels::Pass::LookAhead) {
+      values.copy_(look_ahead());
+      return;
+    }
+    const at::Tensor measured =
+        pass == kernels::Pass::MeasureGrad
+            ? unclipped_gradients_of(job_, pieces_)
+            : look_ahead_of(job_.rule, gather(&Slot::momentum), gradients_of(job_, pieces_));
+    values.copy_(linalg::norms(measured.to(at::kDouble), {1, 2}).flatten());
+  }
 
  private:
   at::Tensor gather(at::Tensor Slot::* array) const { return copies_of(pieces_, array); }
@@ -60,7 +90,12 @@ class BatchStep {
     return ahead;
   }
 
-  at::Tensor potential_direction() const { return directions_of(job_, look_ahead(), draws_); }
+  at::Tensor potential_direction() const {
+    if (pieces_.front().scalings != nullptr && !is_elementwise(job_.rule)) {
+      return scale_(look_ahead(), pieces_, &WholeScalings::look_ahead);
+    }
+    return directions_of(job_, look_ahead(), draws_);
+  }
 
   /// 1 - beta^step
   at::Tensor bias(double beta) const { return step_.mul(std::log(beta)).expm1_().neg_(); }
@@ -91,7 +126,7 @@ class BatchStep {
   void apply(at::Tensor direction) const {
     const at::Tensor lr = learning_rate();
     const at::Tensor weights = gather(&Slot::weight);
-    // Pieces of one shape have one shape factor. Decay and step are summed first, so that the
+    // A batch has one shape factor. Decay and step are summed first, so that the
     // weight is rounded once.
     direction = direction.mul(lr.mul(pieces_.front().shape_factor));
     if (job_.rule.weight_decay != 0) direction.addcmul_(weights, lr.mul(job_.rule.weight_decay));
@@ -118,11 +153,9 @@ at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Slot::* array) {
 }
 
 at::Tensor gradients_of(const Job& job, std::span<const Piece> pieces) {
-  at::Tensor grad = copies_of(pieces, &Slot::grad);
-  if (job.loss_scale.found_inf.defined()) grad.masked_fill_(job.loss_scale.found_inf.ne(0), 0);
-  if (job.loss_scale.scale.defined()) grad.div_(job.loss_scale.scale);
-  if (job.group.maximize) grad.neg_();
+  at::Tensor grad = unclipped_gradients_of(job, pieces);
   if (const auto most = job.group.max_grad_norm) {
+    if (pieces.front().scalings != nullptr) return scale_(grad, pieces, &WholeScalings::grad);
     return linalg::normalize_matrices(grad, *most).mul_(*most);
   }
   return grad;
@@ -152,6 +185,10 @@ void run_portable(Job job) {
        batches_of(job.pieces, job.most_elements(kLiveCopies))) {
     BatchStep(job, batch).run();
   }
+}
+
+void run_portable_pass(const Job& job, kernels::Pass pass, const at::Tensor& values) {
+  BatchStep(job, job.pieces).run(pass, values);
 }
 
 }  // namespace rankone::engine

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 
+#include "engine/distributed/step.h"
 #include "engine/paths.h"
 
 namespace rankone::engine {
@@ -80,7 +81,8 @@ class AskedAhead final : public Potential {
 std::vector<Slot> slots_within(const Group& group, int64_t& bytes) {
   std::vector<Slot> slots;
   for (const Slot& slot : group.slots) {
-    if (!slot.grad.defined() || std::cmp_greater(slot.momentum.nbytes(), bytes)) continue;
+    if (!slot.grad.defined() || distributed::is_shared(slot, group)) continue;
+    if (std::cmp_greater(slot.momentum.nbytes(), bytes)) continue;
     bytes -= static_cast<int64_t>(slot.momentum.nbytes());
     slots.push_back(slot);
   }

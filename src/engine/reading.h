@@ -17,7 +17,7 @@ void read_matrices(const Group& group, std::vector<Slot> slots, const LossScale&
 /// A copy of each group in which a potential of the user's own has already been asked for the
 /// coming step's directions, so that it throws before anything has changed. What is asked ahead is
 /// kept in memory: once that would pass the scratch cap, the remaining weights wait for their turn.
-/// With no such potential, the result is empty.
+/// So do those that ranks share. With no such potential, the result is empty.
 std::vector<Group> with_directions_ahead(std::span<const Group> groups,
                                          const LossScale& loss_scale);
 

@@ -38,8 +38,8 @@ void round_randomly_(const at::Tensor& values, std::span<const Piece> pieces,
   std::vector<int64_t> pitches;
   for (const Piece& piece : pieces) {
     streams.push_back(kernels::stream_of(kernels::Purpose::Rounding, seed, piece.slot->index, 0));
-    offsets.push_back(piece.offset);
-    pitches.push_back(piece.pitch);
+    offsets.push_back(piece.offset + piece.place_shift);
+    pitches.push_back(piece.pitch + piece.place_skip);
   }
   const at::Tensor keys = linalg::keys_of(streams, steps);
   const at::Tensor offset = linalg::integers_on(offsets, steps.device());

@@ -16,6 +16,10 @@ class Backend;
 
 namespace rankone::engine {
 
+namespace distributed {
+struct Sharding;
+}
+
 /// How a weight of three or more dimensions is read as matrices.
 enum class Layout : uint8_t {
   Unset,    ///< Flatten, except that three dimensions are ambiguous and refused.
@@ -50,6 +54,8 @@ struct Slot {
   at::Tensor step;           ///< An int64 scalar on the weight's device.
   at::Tensor momentum;       ///< Shaped like the weight, in state_dtype(weight).
   at::Tensor second_moment;  ///< The same, where any of the group's rules is Adam.
+  /// If set, other ranks take part, and the tensors above are this rank's shards or copies.
+  std::shared_ptr<const distributed::Sharding> sharding;
 };
 
 struct Group {
@@ -86,7 +92,8 @@ at::ScalarType state_dtype(const at::Tensor& weight);
 /// defined does not suit its weight. Gradients are not looked at.
 void check_group(const Group& group);
 
-/// One optimizer step. Every group is checked before anything changes.
+/// One optimizer step. Every group is checked before anything changes. With shardings, it is a
+/// collective.
 void step(std::span<Group> groups, const LossScale& loss_scale = {});
 
 }  // namespace rankone::engine

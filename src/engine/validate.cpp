@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "engine/distributed/step.h"
 #include "engine/pieces.h"
 #include "linalg/backend.h"
 #include "linalg/checks.h"
@@ -15,18 +16,18 @@ namespace rankone::engine {
 namespace {
 
 void check_shape(const Slot& slot, const Group& group) {
-  const at::Tensor& weight = slot.weight;
+  const at::IntArrayRef sizes = whole_sizes(slot);
   const bool needs_matrices = !std::ranges::all_of(group.rules, is_elementwise);
-  TORCH_CHECK_VALUE(weight.dim() != 3 || group.layout != Layout::Unset || !needs_matrices,
-                    slot.name, " has shape ", weight.sizes(),
+  TORCH_CHECK_VALUE(sizes.size() != 3 || group.layout != Layout::Unset || !needs_matrices,
+                    slot.name, " has shape ", sizes,
                     ", so its group needs layout='flatten' (a convolution) or layout='stack' "
                     "(separate matrices), or rule='adamw'");
-  const auto [count, rows, columns] = stacking_of(weight, group.layout);
+  const auto [count, rows, columns] = stacking_of(sizes, group.layout);
   const int64_t outputs = group.transposed ? columns : rows;
   const int64_t inputs = group.transposed ? rows : columns;
   const int64_t total = std::reduce(group.split.begin(), group.split.end());
   TORCH_CHECK_VALUE(group.split.empty() || total == outputs, "split ", at::IntArrayRef(group.split),
-                    " adds up to ", total, ", but ", slot.name, " of shape ", weight.sizes(),
+                    " adds up to ", total, ", but ", slot.name, " of shape ", sizes,
                     " has ", outputs, " outputs");
 
   for (size_t part = 0; part < std::max<size_t>(1, group.split.size()); ++part) {
@@ -36,7 +37,7 @@ void check_shape(const Slot& slot, const Group& group) {
         rule.potential->check_size(group.split.empty() ? outputs : group.split[part], inputs);
       }
     } catch (const c10::ValueError& error) {
-      TORCH_CHECK_VALUE(false, slot.name, " of shape ", weight.sizes(), ": ", error.msg());
+      TORCH_CHECK_VALUE(false, slot.name, " of shape ", sizes, ": ", error.msg());
     }
   }
 }
@@ -65,6 +66,7 @@ void check_slot(const Slot& slot, const Group& group) {
   linalg::check_supported(weight, "", slot.name);
   check_writable(weight, "", slot);
   check_shape(slot, group);
+  if (slot.sharding) distributed::check_sharding(slot, group);
   if (!slot.step.defined() && !slot.momentum.defined() && !slot.second_moment.defined()) return;
   check_state(slot.step, "the step count of ", slot, {}, at::kLong);
   check_state(slot.momentum, "the momentum of ", slot, weight.sizes(), state_dtype(weight));

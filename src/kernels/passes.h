@@ -58,6 +58,11 @@ struct Block {
   int64_t pitch;
   int64_t rounding_stream;
   double shape_factor;
+  int64_t place_shift;  ///< These two are zero, except in a shard.
+  int64_t place_skip;
+
+  /// What to add to an offset in `row` for the place in the whole tensor, which keys rounding.
+  RANKONE_INLINE int64_t shift_of(int64_t row) const { return place_shift + (row * place_skip); }
 };
 
 /// What the blocks of one pass share. Pointers are on the blocks' device, and may be null.

@@ -9,6 +9,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "engine/distributed/sharding.h"
 #include "engine/step.h"
 #include "optim/routing.h"
 
@@ -110,6 +111,12 @@ void Optimizer::append(const std::vector<Group>& groups) {
   check_new_groups(routed, param_groups_);
   optim::warn_of_doubts(routed, /*is_whole_optimizer=*/param_groups_.empty());
   for (const auto& group : routed) param_groups_.push_back(adopt(group));
+  try {
+    if (sharding_) check_agreement(*sharding_->ranks);
+  } catch (const c10::ValueError&) {
+    for (size_t i = 0; i < routed.size(); ++i) param_groups_.pop_back();
+    throw;
+  }
 }
 
 void Optimizer::route_pending() const {
@@ -165,6 +172,7 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
     slots.reserve(group.params().size());
     for (const at::Tensor& weight : group.params()) {
       slots.push_back({name_of(weight, index), index, weight, weight.grad(), {}, {}, {}});
+      slots.back().sharding = sharding_;
       ++index;
       const auto found = state_.find(weight.unsafeGetTensorImpl());
       if (found == state_.end()) continue;

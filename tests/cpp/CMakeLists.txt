@@ -16,6 +16,9 @@ target_compile_options(rankone_tests PRIVATE -O0)
 add_subdirectory(optim)
 add_subdirectory(kernels)
 add_subdirectory(potentials)
+if(RANKONE_DISTRIBUTED AND RANKONE_PYTHON)
+  add_subdirectory(distributed)
+endif()
 add_test(NAME optimizers COMMAND rankone_tests --gtest_brief=1)
 
 # Never built here: this puts the example among the files that clang-tidy checks.

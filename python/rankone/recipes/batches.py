@@ -9,30 +9,44 @@ from torch.utils.data import DataLoader, Dataset
 
 from rankone.recipes.data.order import chunks, derive_seed, samples_at
 from rankone.recipes.errors import RecipeError
+from rankone.recipes.parallel import ALONE, Team
 from rankone.recipes.settings import Settings
 from rankone.recipes.tasks.base import Batch, Task
 
 
 class Batches:
-    def __init__(self, task: Task, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, task: Task, settings: Settings, device: torch.device, team: Team = ALONE
+    ) -> None:
+        if settings.batch_size % team.size:
+            raise RecipeError(
+                f"batch_size ({settings.batch_size}) must be a multiple of the ranks ({team.size})"
+            )
+        self._team = team
+        self._share = settings.batch_size // team.size
+        self._samples_per_pass = min(self._share, settings.samples_per_pass)
         self._task = task
         self._settings = settings
         self._device = device
 
     def passes(self, step: int) -> list[range]:
-        """The positions in the data order that each forward pass of `step` (from 1) takes."""
-        size = self._settings.batch_size
-        return chunks(range((step - 1) * size, step * size), self._settings.samples_per_pass)
+        """The positions in the data order that each of this rank's passes of `step` takes."""
+        first = (step - 1) * self._settings.batch_size + self._team.rank * self._share
+        return chunks(range(first, first + self._share), self._samples_per_pass)
 
     def training(self, steps: range) -> Iterator[Batch]:
         passes = (positions for step in steps for positions in self.passes(step))
         return self._load(_Training(self._task, self._settings.seed), passes)
 
-    def validation(self) -> Iterator[Batch]:
+    def validation(self) -> Iterator[tuple[Batch, bool]]:
+        """Batches, and whether each counts: under FSDP every rank must make as many passes."""
         size = self._task.data.val_size
         count = min(size, self._settings.eval_samples or size)
-        passes = chunks(range(count), self._settings.samples_per_pass)
-        return self._load(_Validation(self._task, count), passes)
+        passes = chunks(range(count), self._samples_per_pass)
+        mine = passes[self._team.rank :: self._team.size]
+        padding = passes[: len(passes[:: self._team.size]) - len(mine)]
+        batches = self._load(_Validation(self._task, count), mine + padding)
+        return ((batch, number < len(mine)) for number, batch in enumerate(batches))
 
     def _load(self, source: "_Source", passes: Iterable[range]) -> Iterator[Batch]:
         loader = DataLoader(

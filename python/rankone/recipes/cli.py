@@ -1,6 +1,7 @@
 """The command line. Each command imports its libraries only once it is chosen."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
+        _check_launch(args)
         return int(args.run(args))
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
@@ -45,6 +47,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         hint = "" if "bench" in argv[:1] else "; add --resume to continue"
         return _fail(f"interrupted{hint}", status=130)
+
+
+def _check_launch(args: argparse.Namespace) -> None:
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    if "TORCHELASTIC_RUN_ID" in os.environ and ranks != "1" and not getattr(args, "parallel", None):
+        raise RecipeError(
+            f"torchrun started {ranks} ranks, which would all do the same work; only train runs "
+            "on several, with --parallel ddp or --parallel fsdp"
+        )
 
 
 def _fail(message: str, status: int = 2) -> int:
@@ -69,6 +80,11 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
         help=f"{', '.join(OPTIMIZERS)}; options follow colons, as in robn:basis=haar",
     )
     _add_run_arguments(train)
+    train.add_argument(
+        "--parallel",
+        choices=("ddp", "fsdp"),
+        help="under torchrun: give each rank a copy of the model, or a shard of it",
+    )
     train.add_argument("--show-settings", action="store_true", help="list the settings and stop")
     train.set_defaults(run=_train)
 
@@ -143,9 +159,13 @@ def _train(args: argparse.Namespace) -> int:
         settings = resolve(args.task, args.preset or "small", args.optimizer, overrides)
         print(*(f"{key}={value}" for key, value in flatten(settings).items()), sep="\n")
         return 0
+    from rankone.recipes.parallel import joined
     from rankone.recipes.train_command import run_training
 
-    return run_training(args.task, args.preset, args.optimizer, overrides, args.out, args.resume)
+    with joined(args.parallel) as team:
+        return run_training(
+            args.task, args.preset, args.optimizer, overrides, args.out, args.resume, team
+        )
 
 
 def _compare(args: argparse.Namespace) -> int:

@@ -14,13 +14,19 @@ import torch
 
 import rankone
 from rankone.recipes.errors import RecipeError, first_line
+from rankone.recipes.parallel import ALONE, Team
 from rankone.recipes.settings import Settings
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Machine:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, team: Team = ALONE) -> None:
+        if team.size > 1 and ":" in settings.device:
+            raise RecipeError(
+                f"device {settings.device!r} would hold all {team.size} ranks; leave out its number"
+            )
+        self.team = team
         self._settings = settings
         self.device = _choose_device(settings.device)
         self._on_cuda = self.device.type == "cuda"
@@ -78,6 +84,8 @@ class Machine:
             "device": str(self.device),
             "hardware": torch.cuda.get_device_name(self.device) if self._on_cuda else _processor(),
             "threads": torch.get_num_threads(),
+            "parallel": self.team.parallel,
+            "ranks": self.team.size,
             "precision": self.precision,
             "python": platform.python_version(),
             "torch": str(torch.__version__),

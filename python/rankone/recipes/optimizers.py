@@ -8,6 +8,7 @@ from torch import nn
 
 import rankone
 from rankone.recipes.errors import RecipeError, first_line
+from rankone.recipes.parallel import ALONE, Team
 from rankone.recipes.settings import Settings
 from rankone.recipes.tasks import Task
 
@@ -24,7 +25,7 @@ _BASELINE_WEIGHT_DECAY = 0.1
 
 
 def build_optimizer(
-    settings: Settings, task: Task, model: nn.Module, total_steps: int
+    settings: Settings, task: Task, model: nn.Module, total_steps: int, team: Team = ALONE
 ) -> torch.optim.Optimizer:
     name = settings.optimizer
     options = _keyword_arguments(settings.optimizer_options)
@@ -36,7 +37,7 @@ def build_optimizer(
         if name == "adamw":
             return _adamw(model, lr=settings.lr, **options)
         optimizer: torch.optim.Optimizer = getattr(rankone, CLASS_NAMES[name])(
-            task.routed(model), lr=settings.lr, **options
+            task.routed(model), lr=settings.lr, **team.optimizer_options, **options
         )
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise RecipeError(

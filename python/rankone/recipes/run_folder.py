@@ -92,16 +92,32 @@ class RunFolder:
             self._checkpoint.unlink(missing_ok=True)
 
 
-class MetricsLog:
+class History:
+    """One record a step, in memory: all the log that a rank other than the first keeps."""
+
+    def __init__(self, history: list[Record]) -> None:
+        self.history = history
+
+    def write(self, record: Record) -> None:
+        self.history.append(record)
+
+    def sync(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class MetricsLog(History):
     """One record a step, in JSON Lines and as TensorBoard events."""
 
     def __init__(self, path: Path, events: Path, history: list[Record]) -> None:
-        self.history = history
+        super().__init__(history)
         self._file = path.open("a", encoding="utf-8", buffering=1)
         self._events = SummaryWriter(str(events), purge_step=len(history), max_queue=1000)
 
     def write(self, record: Record) -> None:
-        self.history.append(record)
+        super().write(record)
         self._file.write(storage.to_json(record) + "\n")
         for name, value in record.items():
             if name != "step":

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from rich.console import Console
 
 from rankone.recipes import storage
+from rankone.recipes.parallel import ALONE, Team
 from rankone.recipes.presets import resolve
 from rankone.recipes.run_folder import Record, RunFolder
 from rankone.recipes.settings import Settings, override, parse_optimizer
@@ -23,34 +25,39 @@ def run_training(
     overrides: Mapping[str, str],
     out: Path | None,
     resume: bool,
+    team: Team = ALONE,
 ) -> int:
     name, own_overrides = parse_optimizer(optimizer)
     settings = resolve(task_name, preset or "small", optimizer, overrides)
-    out = out or storage.numbered_folder(Path("runs", f"{task_name}-{name}"), latest=resume)
-    folder = RunFolder(out)
+    default = Path("runs", f"{task_name}-{name}")
+    folder = RunFolder(
+        out or team.from_leader(lambda: storage.numbered_folder(default, latest=resume))
+    )
     console = new_console()
-    with storage.claim(out) as cache:
-        saved = folder.saved_settings() if resume else None
+    console.quiet = not team.leads
+    with ExitStack() as claimed:
+        cache = team.from_leader(lambda: claimed.enter_context(storage.claim(folder.path)))
+        saved = team.from_leader(folder.saved_settings) if resume else None
         if saved is not None and saved.task == task_name:
             # What the command leaves out is as it was; what it gives must agree.
             named = dataclasses.replace(saved, optimizer=name, preset=preset or saved.preset)
             settings = override(named, {**overrides, **own_overrides})
-        folder.check_usable(settings, resume=resume)
-        summary = folder.summary()
+        team.from_leader(lambda: folder.check_usable(settings, resume=resume))
+        summary = team.from_leader(folder.summary)
         if summary is None:
-            summary = _train_with_progress(settings, folder, cache, console)
+            summary = _train_with_progress(settings, folder, cache, console, team)
         else:
             console.print("This run has already ended.")
     console.print(_outcome(summary))
-    console.print(f"Results are in {out}")
+    console.print(f"Results are in {folder.path}")
     return int(summary["status"] == "diverged")
 
 
 def _train_with_progress(
-    settings: Settings, folder: RunFolder, cache: Path, console: Console
+    settings: Settings, folder: RunFolder, cache: Path, console: Console, team: Team
 ) -> Record:
     with console.status("Reading the data"):
-        task = load_task(settings, cache)
+        task = team.leader_first(lambda: load_task(settings, cache))
     announce_data(console, task.data)
     total = total_steps(settings, task)
     with ProgressBar(console, total) as bar, deferred_interrupts() as interrupted:
@@ -61,7 +68,7 @@ def _train_with_progress(
             if "val_loss" in record:
                 bar.print(f"{step}  {_measures(record, 'val')}")
 
-        return train(task, settings, folder, show, interrupted)
+        return train(task, settings, folder, show, interrupted, team)
 
 
 def _measures(record: Record, split: str) -> str:

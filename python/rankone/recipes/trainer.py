@@ -13,6 +13,7 @@ from rankone.recipes.batches import Batches
 from rankone.recipes.data.order import derive_seed
 from rankone.recipes.machine import Machine
 from rankone.recipes.optimizers import build_optimizer, lr_factor
+from rankone.recipes.parallel import Team, accumulating
 from rankone.recipes.settings import Settings
 from rankone.recipes.tasks.base import Batch, Task
 
@@ -29,12 +30,14 @@ class Trainer:
         self._task = task
         self._settings = settings
         self._machine = machine
+        self._team = team = machine.team
         self.total_steps = total_steps(settings, task)
         self.steps_done = 0
-        self.batches = Batches(task, settings, machine.device)
+        self.batches = Batches(task, settings, machine.device, team)
         torch.manual_seed(derive_seed(settings.seed, "weights"))
         self.model = task.build_model().to(machine.device)
-        self.optimizer = build_optimizer(settings, task, self.model, self.total_steps)
+        self._network = team.spread(self.model, machine.device)
+        self.optimizer = build_optimizer(settings, task, self.model, self.total_steps, team)
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         self._variation = None
@@ -65,21 +68,31 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         self.model.eval()
         totals = _Totals("val", self._task)
-        for inputs, targets in self.batches.validation():
-            totals.add(*self._forward(inputs, targets, label_smoothing=0.0), targets)
-        return totals.means()
+        for (inputs, targets), counts in self.batches.validation():
+            loss, logits = self._forward(inputs, targets, label_smoothing=0.0)
+            if counts:
+                totals.add(loss, logits, targets)
+        return totals.means(self._team)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.steps_done,
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
+            "model": self._team.whole(self.model.state_dict()),
+            "optimizer": self._team.whole(self.optimizer.state_dict()),
             "scaler": self._scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        placed_like, live = self._team.placed_like, self.model.state_dict()
+        self.model.load_state_dict(
+            {name: placed_like(live.get(name), saved) for name, saved in state["model"].items()}
+        )
+        weights = dict(enumerate(p for g in self.optimizer.param_groups for p in g["params"]))
+        placed = {
+            index: {key: placed_like(weights.get(index), saved) for key, saved in entry.items()}
+            for index, entry in state["optimizer"]["state"].items()
+        }
+        self.optimizer.load_state_dict(state["optimizer"] | {"state": placed})
         self._scaler.load_state_dict(state["scaler"])
         self.steps_done = state["step"]
 
@@ -87,20 +100,23 @@ class Trainer:
         self.model.train()
         self.optimizer.zero_grad()
         totals = _Totals("train", self._task)
-        for positions in self.batches.passes(step):
+        passes = self.batches.passes(step)
+        for positions in passes:
             inputs, targets = next(batches)
             torch.manual_seed(derive_seed(self._settings.seed, "dropout", positions.start))
-            loss, logits = self._forward(inputs, targets, self._task.label_smoothing)
-            share = len(positions) / self._settings.batch_size
-            self._scaler.scale(loss * share).backward()
+            # The ranks' gradients are averaged, not summed.
+            share = len(positions) * self._team.size / self._settings.batch_size
+            with accumulating(self._network, is_last_pass=positions is passes[-1]):
+                loss, logits = self._forward(inputs, targets, self._task.label_smoothing)
+                self._scaler.scale(loss * share).backward()
             totals.add(loss.detach(), logits.detach(), targets)
-        return totals.means()
+        return totals.means(self._team)
 
     def _forward(
         self, inputs: torch.Tensor, targets: torch.Tensor, label_smoothing: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
         with self._machine.autocast():
-            logits = self.model(inputs)
+            logits = self._network(inputs)
         # Mixed images have a probability for each class; other targets are class numbers.
         flat_targets = targets if targets.is_floating_point() else targets.flatten()
         flat_logits = logits.flatten(0, -2).float()
@@ -122,8 +138,10 @@ class _Totals:
         if self._reports_accuracy and not targets.is_floating_point():
             self._sums.setdefault("accuracy", []).append((logits.argmax(-1) == targets).sum())
 
-    def means(self) -> dict[str, float]:
+    def means(self, team: Team) -> dict[str, float]:
+        mine = {name: sum(torch.stack(sums).tolist()) for name, sums in self._sums.items()}
+        counts, totals = zip(*team.gather((self._samples, mine)), strict=True)
         return {
-            f"{self._prefix}_{name}": sum(torch.stack(sums).tolist()) / self._samples
-            for name, sums in self._sums.items()
+            f"{self._prefix}_{name}": sum(each.get(name, 0) for each in totals) / sum(counts)
+            for name in totals[0]
         }

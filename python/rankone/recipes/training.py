@@ -7,7 +7,8 @@ from contextlib import closing
 
 from rankone.recipes.errors import RecipeError, first_line
 from rankone.recipes.machine import Machine
-from rankone.recipes.run_folder import MetricsLog, Record, RunFolder
+from rankone.recipes.parallel import ALONE, Team
+from rankone.recipes.run_folder import History, Record, RunFolder
 from rankone.recipes.settings import Settings
 from rankone.recipes.summary import summarize
 from rankone.recipes.tasks import Task
@@ -20,18 +21,19 @@ def train(
     folder: RunFolder,
     on_record: Callable[[Record], None] = lambda record: None,
     should_stop: Callable[[], bool] = lambda: False,
+    team: Team = ALONE,
 ) -> Record:
     """Trains from the folder's checkpoint, or from the start, and returns the summary.
 
     Once `should_stop` is true, it saves a checkpoint and raises `KeyboardInterrupt`.
     """
-    machine = Machine(settings)
+    machine = Machine(settings, team)
     with machine.configured():
         run = _Run(task, settings, machine, folder)
-        with closing(folder.start(settings, run.trainer.steps_done)) as log:
+        with closing(run.open_log()) as log:
             run.loop(log, on_record, should_stop)
         summary = summarize(log.history, task, run.trainer, machine, run.peak_memory())
-    folder.finish(summary)
+    team.from_leader(lambda: folder.finish(summary))
     return summary
 
 
@@ -40,14 +42,25 @@ class _Run:
         self._data = task.data
         self._settings = settings
         self._machine = machine
+        self._team = machine.team
         self._folder = folder
         self._earlier_peak_memory = 0
         self.trainer = Trainer(task, settings, machine)
-        if checkpoint := folder.load_checkpoint():
+        if checkpoint := self._team.from_leader(folder.load_checkpoint):
             self._restore(checkpoint)
 
+    def open_log(self) -> History:
+        logs: list[History] = []
+
+        def open_files() -> list[Record]:
+            logs.append(self._folder.start(self._settings, self.trainer.steps_done))
+            return logs[0].history
+
+        history = self._team.from_leader(open_files)
+        return logs[0] if logs else History(history)
+
     def loop(
-        self, log: MetricsLog, on_record: Callable[[Record], None], should_stop: Callable[[], bool]
+        self, log: History, on_record: Callable[[Record], None], should_stop: Callable[[], bool]
     ) -> None:
         trainer = self.trainer
         if not log.history:
@@ -67,8 +80,9 @@ class _Run:
             on_record(log.history[-1])
             if not all(map(math.isfinite, metrics.values())):
                 return
-            stopping = should_stop()
             due = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
+            # Saving takes every rank, so they decide together.
+            stopping, due = map(any, zip(*self._team.gather((should_stop(), due)), strict=True))
             if stopping or due or (step == steps[-1] and self._folder.keep_weights):
                 self._save(log)
                 saved_at = time.monotonic()
@@ -76,17 +90,18 @@ class _Run:
                 raise KeyboardInterrupt
 
     def peak_memory(self) -> int:
-        return max(self._earlier_peak_memory, self._machine.peak_memory())
+        return max(self._earlier_peak_memory, *self._team.gather(self._machine.peak_memory()))
 
     def _evaluates_at(self, step: int) -> bool:
         """True at evenly spaced steps, the last among them."""
         count, total = self._settings.evaluations, self.trainer.total_steps
         return step * count // total > (step - 1) * count // total
 
-    def _save(self, log: MetricsLog) -> None:
+    def _save(self, log: History) -> None:
         log.sync()
         extras = {"data_fingerprint": self._data.fingerprint, "peak_memory": self.peak_memory()}
-        self._folder.save_checkpoint(self.trainer.state_dict() | extras)
+        state = self.trainer.state_dict() | extras
+        self._team.from_leader(lambda: self._folder.save_checkpoint(state))
 
     def _restore(self, checkpoint: Record) -> None:
         try:

@@ -33,7 +33,8 @@ SquareSum<double> run_elements(Pass pass, const Block& block, const PassArgument
     const int64_t column = element % block.columns;
     const Run run{.offset = block.offset + (element / block.columns * block.pitch) + column,
                   .packed_offset = packed_offset + element - elements.begin,
-                  .count = std::min(block.columns - column, elements.end - element)};
+                  .count = std::min(block.columns - column, elements.end - element),
+                  .place_shift = block.shift_of(element / block.columns)};
     current_loops<T>().run_pass(pass, block, arguments, factors, run, sum);
     element += run.count;
   }

@@ -14,6 +14,7 @@ struct Run {
   int64_t offset;
   int64_t packed_offset;
   int64_t count;
+  int64_t place_shift;  ///< Block::shift_of their row.
 };
 
 /// Up to `panel_width` stored rows of one matrix of a TallBatch.

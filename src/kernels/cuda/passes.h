@@ -77,8 +77,9 @@ struct PassKernel {
     with_stored_type<T>(array, dtype, [&](auto* stored) { store(values, stored + offset, count); });
   }
 
-  RANKONE_INLINE Values run_packet(const Block& block, const Factors<T>& factors, int64_t offset,
-                                   int64_t packed_offset, int count) const {
+  RANKONE_INLINE Values run_packet(const Block& block, const Factors<T>& factors, int64_t row,
+                                   int64_t column, int64_t packed_offset, int count) const {
+    const int64_t offset = block.offset + (row * block.pitch) + column;
     const PassArguments& a = arguments;
     T* const momentum = static_cast<T*>(block.momentum);
     T* const second_moment = static_cast<T*>(block.second_moment);
@@ -110,7 +111,8 @@ struct PassKernel {
       write(v.packed, a.packed, a.packed_dtype, packed_offset, count);
     if constexpr (Uses::kUpdatesWeight) {
       if constexpr (kPacket == 8) {
-        round_weights(v.weight.lanes, kPacket, a, factors.rounding_key, offset);
+        round_weights(v.weight.lanes, kPacket, a, factors.rounding_key,
+                      offset + block.shift_of(row));
       }
       write(v.weight, block.weight, a.weight_dtype, offset, count);
     }
@@ -134,10 +136,9 @@ struct PassKernel {
       for (int64_t packet = begin + thread; packet < end; packet += kThreads) {
         const int64_t row = block.rows == 1 ? 0 : packet / per_row;
         const int64_t column = (packet - (row * per_row)) * kPacket;
-        const Values packed =
-            run_packet(block, factors, block.offset + (row * block.pitch) + column,
-                       (((position * block.rows) + row) * block.columns) + column,
-                       static_cast<int>(smaller(kPacket, block.columns - column)));
+        const Values packed = run_packet(
+            block, factors, row, column, (((position * block.rows) + row) * block.columns) + column,
+            static_cast<int>(smaller(kPacket, block.columns - column)));
         if constexpr (Uses::kMeasures) {
           RANKONE_UNROLL
           for (int i = 0; i < kPacket; ++i) sum.template add_square<T>(packed.lanes[i]);

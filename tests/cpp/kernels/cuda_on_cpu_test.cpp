@@ -143,6 +143,27 @@ INSTANTIATE_TEST_SUITE_P(All, CudaRule,
                          ::testing::Values("lion", "adamw", "normalizedsgd", "muon", "snsu",
                                            "robn"));
 
+TEST(CudaRounding, IsKeyedOnThePlaceInTheWholeTensor) {
+  const Case lion{settings_for({"lion"}), {}};
+  const at::Tensor whole = at::full({6, 40}, 1.0, at::kBFloat16);
+  const at::Tensor shard = at::full({4, 21}, 1.0, at::kBFloat16);
+  std::array groups{lion.group(Path::Portable)};
+  groups[0].slots.push_back({.weight = whole, .grad = whole.clone()});
+  engine::step(groups);
+
+  const engine::Slot slot{.weight = shard,
+                          .grad = shard.clone(),
+                          .step = at::full({}, 0, at::kLong),
+                          .momentum = at::full(shard.sizes(), 0.0, at::kFloat)};
+  engine::Job job{groups[0], groups[0].rules[0]};
+  engine::append_pieces(slot, groups[0], 0, job.pieces);
+  job.pieces[0].place_shift = (2 * 40) + 19;
+  job.pieces[0].place_skip = 19;
+  engine::run_fused(job, cuda_on_cpu());
+  EXPECT_TRUE(shard.equal(whole.slice(0, 2).slice(1, 19)));
+  EXPECT_TRUE(shard.ne(shard[0][0]).any().item<bool>());
+}
+
 TEST(CudaNorms, ReduceMoreChunksThanThreads) {
   Case{settings_for({"normalizedsgd"}), {{1031, 2053}}}.check();
 }

@@ -65,21 +65,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="VALUE",
         help="time steps with zero gradients and a momentum that has decayed to VALUE (1e-39)",
     )
+    add(
+        "--ranks",
+        type=_positive_integer,
+        metavar="N",
+        help="instead of racing peers, time rankone's step on N single-threaded ranks against one",
+    )
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--chart", type=Path, metavar="FILE.png", help="also draw a chart")
 
 
 def run(args: argparse.Namespace) -> int:
     """Returns 0, or 1 if a contender's result is off, or 2 for arguments that cannot work."""
-    from . import chart, report, suite
+    from . import chart, ranks, report, suite
 
     try:
         options = suite.options_from(args)
+        if args.ranks:
+            ranks.check_arguments(args, options)
         if args.chart:
             chart.check_destination(args.chart)
     except ValueError as error:
         print(f"rankone bench: {error}", file=sys.stderr)
         return 2
+    if args.ranks:
+        scaling = ranks.run(options, args.ranks)
+        print(report.as_json(scaling) if args.json else report.scaling_as_table(scaling))
+        return 0 if all(row.agrees for row in scaling.rows) else 1
     results = suite.run(options, progress=lambda text: print(text, file=sys.stderr, flush=True))
     print(report.as_json(results) if args.json else report.as_table(results))
     if args.chart:

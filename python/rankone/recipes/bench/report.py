@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from .contenders import OURS
-from .results import Results, Row, StepResult
+from .results import Results, Row, Scaling, ScalingRow, StepResult
 from .workloads import STEPS
 
 _COLUMNS = (
@@ -23,14 +23,43 @@ spread: (slowest - fastest) / median. extra memory: the peak beyond weights, gra
 of limit: the step's least traffic or products at the rates above, over its time. Data that fits
 in cache, or a kernel faster than torch's, can pass 100%.
 error: the worst matrix's update against the plain equations, relative."""
+_SCALING_LEGEND = """\
+median: of the slowest rank's times. speedup: one process's median, timed in turns, over it.
+sent, work: the most bytes that a rank sent in a step, and its largest share of the matrix work.
+error: the worst matrix's update against one process's, relative."""
 
 
-def as_json(results: Results) -> str:
+def as_json(results: Results | Scaling) -> str:
     return json.dumps(dataclasses.asdict(results), indent=2)
 
 
 def as_table(results: Results) -> str:
     return "\n\n".join([_header(results), *map(_section, results.races), _LEGEND])
+
+
+def scaling_as_table(scaling: Scaling) -> str:
+    columns = ("step", "median", "spread", "speedup", "sent", "collectives", "work", "error")
+    build = scaling.build
+    title = (
+        f"{scaling.ranks} ranks on {scaling.device}, {build['threads']} thread(s) each, "
+        f"{scaling.backend} on this machine; rankone {build['version']}, torch {build['torch']}"
+    )
+    grid = _grid([columns, *map(_scaling_cells, scaling.rows)])
+    return "\n".join([title, "", *grid, "", _SCALING_LEGEND])
+
+
+def _scaling_cells(row: ScalingRow) -> list[str]:
+    error = "not finite" if row.error is None else f"{row.error:.0e}"
+    return [
+        f"{row.step} on {row.model} ({row.matrices} matrices), {row.parallel or 'one process'}",
+        duration(row.median_seconds),
+        f"{(max(row.samples_seconds) - min(row.samples_seconds)) / row.median_seconds:.0%}",
+        f"{_three_digits(row.speedup)}x",
+        f"{max(row.bytes_sent):,} B",
+        str(max(row.collectives)),
+        f"{max(row.flops) / sum(row.flops):.0%}" if any(row.flops) else "-",
+        error if row.agrees else f"{error} DISAGREES",
+    ]
 
 
 def duration(seconds: float) -> str:

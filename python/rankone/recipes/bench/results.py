@@ -51,3 +51,31 @@ class Results:
     denormal: float | None
     races: list[StepResult]
     format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class ScalingRow:
+    model: str
+    step: str
+    matrices: int
+    parallel: str | None  # "ddp", "fsdp", or None for one process.
+    median_seconds: float
+    samples_seconds: list[float]
+    speedup: float
+    bytes_sent: list[int]  # These three have one entry a rank, for one step.
+    collectives: list[int]
+    flops: list[float]
+    error: float | None  # None if the result is not finite.
+    agrees: bool
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What `--ranks` found."""
+
+    device: str
+    ranks: int
+    backend: str
+    build: dict[str, Any]
+    rows: list[ScalingRow]
+    format_version: int = FORMAT_VERSION

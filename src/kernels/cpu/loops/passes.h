@@ -137,7 +137,7 @@ void run_slice(const Block& block, const PassArguments& arguments, const Factors
   if constexpr (Uses::kWritesPacked) packed.store();
   if constexpr (Uses::kUpdatesWeight && std::is_same_v<T, float>) {
     round_weights(arrays.weight, static_cast<int>(run.count), arguments, factors.rounding_key,
-                  run.offset);
+                  run.offset + run.place_shift);
     weight.store();
   }
 }
@@ -148,7 +148,7 @@ void run_pass(Pass pass, const Block& block, const PassArguments& arguments,
   with_pass(pass, [&](auto constant) {
     for (int64_t done = 0; done < run.count; done += kSlice) {
       const Run slice{run.offset + done, run.packed_offset + done,
-                      smaller(kSlice, run.count - done)};
+                      smaller(kSlice, run.count - done), run.place_shift};
       run_slice<constant()>(block, arguments, factors, slice, sum);
     }
   });

@@ -1,0 +1,160 @@
+"""The other ranks that an optimizer steps with: the user's process group, and DTensors' meshes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from rankone import _shards
+from rankone._binary import _C
+from rankone.potentials import Potential
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from rankone._C import _Group, _Slot
+
+
+class StepCounts(NamedTuple):
+    """This rank's part in the last step."""
+
+    bytes_sent: int = 0  # to other ranks
+    collectives: int = 0
+    matrices: int = 0  # the directions that it computed under a matrix rule
+    flops: float = 0.0  # the estimated cost of those, by which ranks are balanced
+
+
+class _Link(NamedTuple):
+    group: dist.ProcessGroup
+    ranks: _C.Ranks
+
+
+class Ranks:
+    """Tells the engine how each parameter lies on the ranks."""
+
+    def __init__(
+        self, process_group: dist.ProcessGroup | None = None, shares: bool = False
+    ) -> None:
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                "process_group must be a torch.distributed.ProcessGroup that this rank is in, but "
+                f"got {process_group!r}"
+            )
+        self.shares = shares or process_group is not None
+        self._process_group = process_group
+        self._links: dict[str, _Link] = {}
+        self._mesh_groups: dict[DeviceMesh, dist.ProcessGroup] = {}
+        self._shardings: dict[torch.Tensor, _C.Sharding | None] = {}
+
+    def __deepcopy__(self, memo: object) -> Ranks:
+        return Ranks(self._process_group, self.shares)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process group means nothing in another process, and the updates do not depend on it.
+        return Ranks, (None, self.shares)
+
+    def check_agreement(self, groups: Sequence[_Group]) -> None:
+        """A collective: all ranks raise unless they have the same parameters and settings."""
+        self.shares |= any(_shards.is_dtensor(slot[2]) for *_, slots in groups for slot in slots)
+        facts: dict[_Link, tuple[torch.device, list[str]]] = {}
+        for position, (settings, _, slots) in enumerate(groups if self.shares else ()):
+            described = set()
+            for name, index, param, *_ in slots:
+                if link := self._link_of(param):
+                    _, found = facts.setdefault(link, (param.device, []))
+                    found.append(_describe_parameter(name, index, param))
+                    if link not in described:
+                        found += _describe_settings(settings, position)
+                        described.add(link)
+        for link, (device, found) in facts.items():
+            link.ranks.check_agreement(device, found)
+
+    def localize(self, groups: list[_Group]) -> list[_Group]:
+        """The groups with this rank's shards in place of DTensors, and with their shardings."""
+        if not self.shares:
+            return groups
+        return [(settings, rules, list(self._local(slots))) for settings, rules, slots in groups]
+
+    def anywhere(self, is_true_here: bool) -> bool:
+        """A collective: whether it is true on any rank that holds other shards."""
+        for mesh, group in self._mesh_groups.items():
+            flag = torch.tensor([int(is_true_here)], device=mesh.device_type)
+            dist.all_reduce(flag, group=group)
+            is_true_here = bool(flag)
+        return is_true_here
+
+    def counts(self) -> StepCounts:
+        each = (link.ranks.counts() for link in self._links.values())
+        return StepCounts(*map(sum, zip(*each, strict=True)))
+
+    def _local(self, slots: Sequence[_Slot]) -> Iterator[_Slot]:
+        for name, index, param, *state in slots:
+            if _is_elsewhere(param):
+                continue
+            if param not in self._shardings:
+                self._shardings[param] = self._sharding_of(name, param)
+            weight, step, momentum, second_moment = map(_shards.local, (param, *state))
+            grad, sharding = _shards.local_grad(param), self._shardings[param]
+            yield name, index, weight, step, momentum, second_moment, grad, sharding
+
+    def _sharding_of(self, name: str, param: torch.Tensor) -> _C.Sharding | None:
+        link = self._link_of(param)
+        if link is None:
+            return None
+        boxes = []
+        if _shards.is_dtensor(param):
+            by_rank = _shards.boxes(name, param)
+            boxes = [by_rank[rank] for rank in dist.get_process_group_ranks(link.group)]
+        return _C.Sharding(link.ranks, param.shape, boxes if len(set(boxes)) > 1 else [])
+
+    def _link_of(self, param: torch.Tensor) -> _Link | None:
+        group = self._process_group
+        if _shards.is_dtensor(param):
+            group = None if _is_elsewhere(param) else self._group_of(param.device_mesh)
+        if group is None:
+            return None
+        if group.group_name not in self._links:
+            self._links[group.group_name] = _Link(group, _C.Ranks(group.group_name))
+        return self._links[group.group_name]
+
+    def _group_of(self, mesh: DeviceMesh) -> dist.ProcessGroup:
+        """One group of all the mesh's ranks, so that one collective reaches every shard."""
+        if mesh not in self._mesh_groups:
+            ranks = _shards.ranks_of(mesh)
+            group: Any
+            if mesh.ndim == 1:
+                group = mesh.get_group()
+            elif len(ranks) == dist.get_world_size():
+                group = dist.group.WORLD
+            else:
+                group = dist.new_group(ranks, use_local_synchronization=True)
+            self._mesh_groups[mesh] = group
+        return self._mesh_groups[mesh]
+
+
+def _is_elsewhere(param: torch.Tensor) -> bool:
+    return _shards.is_dtensor(param) and param.device_mesh.get_coordinate() is None
+
+
+def _describe_parameter(name: str, index: int, param: torch.Tensor) -> str:
+    text = f"{name} at position {index}, {param.dtype} of shape {tuple(param.shape)}"
+    text += f" on {param.device.type}"
+    if _shards.is_dtensor(param):
+        text += f", placed {param.placements} on ranks {param.device_mesh.mesh.tolist()}"
+    return text
+
+
+def _describe_settings(settings: Mapping[str, Any], position: int) -> list[str]:
+    keys = sorted(settings.keys() - {"params", "param_names"}, key=str)
+    return [f"{key}={_describe(settings[key])} in group {position}" for key in keys]
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    text = value.name if isinstance(value, Potential) else repr(value)
+    # An object's address is its own in every process.
+    return type(value).__name__ if " at 0x" in text else text

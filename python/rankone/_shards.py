@@ -1,0 +1,119 @@
+"""Reads DTensors: which ranks hold them, and what part each holds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+Box = tuple[tuple[int, int], ...]  # (first index, count) in each dimension
+
+
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
+    # Importing the module takes a second, and without it there are no DTensors.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    """This rank's own elements of a DTensor, ready to be read. Anything else is left as it is."""
+    if is_dtensor(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def local_grad(param: torch.Tensor) -> Any:
+    grad = param.grad
+    if is_dtensor(param) and is_dtensor(grad) and grad.placements != param.placements:
+        # Sequence parallelism, for one, leaves a replicated weight's gradient a partial sum.
+        grad = grad.redistribute(placements=param.placements)
+    return local(grad)
+
+
+def mark_changed(params: Iterable[torch.Tensor]) -> None:
+    """Autograd watches a DTensor's own version, and the engine writes only to its shard."""
+    stepped = [param for param in params if is_dtensor(param) and param.grad is not None]
+    torch.autograd.graph.increment_version(stepped)
+
+
+def like(param: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """State for `param` that is placed as it is, from this rank's elements."""
+    if not is_dtensor(param):
+        return shard
+    # DTensor.from_local would move the state of an offloaded parameter to the accelerator.
+    state = torch.empty_like(param, dtype=shard.dtype, memory_format=torch.contiguous_format)
+    local(state).set_(shard)
+    return state
+
+
+def copy_state(name: str, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype) -> Any:
+    """A copy of saved state that is placed as `param` is. Either of them may be a DTensor."""
+    state = torch.empty_like(param, dtype=dtype)
+    if is_dtensor(param) and not is_dtensor(saved):
+        box = boxes(name, param)[torch.distributed.get_rank()]
+        local(state).copy_(saved[tuple(slice(first, first + count) for first, count in box)])
+        return state
+    return state.copy_(
+        saved.full_tensor() if is_dtensor(saved) and not is_dtensor(param) else saved
+    )
+
+
+def ranks_of(mesh: DeviceMesh) -> list[int]:
+    ranks: list[int] = mesh.mesh.flatten().tolist()
+    return ranks
+
+
+def boxes(name: str, param: DTensor) -> dict[int, Box]:
+    """What each rank of the mesh holds, by its global rank."""
+    mesh = param.device_mesh
+    cuts = _cuts(name, param)
+    return dict(zip(ranks_of(mesh), _boxes(tuple(param.shape), mesh.shape, cuts), strict=True))
+
+
+def _cuts(name: str, param: DTensor) -> tuple[tuple[int, ...], ...]:
+    """For each dimension of the tensor, the mesh dimensions that cut it, coarsest first."""
+    cuts: list[list[int]] = [[] for _ in param.shape]
+    placements: Sequence[Any] = param.placements
+    for mesh_dim, placement in reversed(list(enumerate(placements))):
+        if placement.is_replicate():
+            continue
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            # FSDP2 over tensor parallelism cuts what `split_factor` ways of the latter have left.
+            order, factor = cuts[placement.dim], getattr(placement, "split_factor", 1)
+            sizes = (param.device_mesh.shape[dim] for dim in order)
+            ways = list(itertools.accumulate(sizes, int.__mul__, initial=1))
+            if factor in ways:
+                order.insert(ways.index(factor), mesh_dim)
+                continue
+        raise ValueError(
+            f"{name} has the placement {placement!r} on dimension {mesh_dim} of its "
+            "mesh, but rankone needs each rank to hold a copy of it, or one contiguous shard"
+        )
+    return tuple(map(tuple, cuts))
+
+
+@functools.cache
+def _boxes(
+    shape: tuple[int, ...], mesh_shape: tuple[int, ...], cuts: tuple[tuple[int, ...], ...]
+) -> list[Box]:
+    def held(count: int, mesh_dims: Sequence[int], coordinate: Sequence[int]) -> tuple[int, int]:
+        first = 0
+        for dim in mesh_dims:
+            chunk = -(-count // mesh_shape[dim])  # as torch.chunk cuts: the last may be empty
+            skipped = min(count, chunk * coordinate[dim])
+            first, count = first + skipped, min(chunk, count - skipped)
+        return first, count
+
+    return [
+        tuple(held(size, dims, coordinate) for size, dims in zip(shape, cuts, strict=True))
+        for coordinate in itertools.product(*map(range, mesh_shape))
+    ]

@@ -1,0 +1,40 @@
+#include "bindings/distributed.h"
+
+#include <pybind11/stl.h>
+
+#include "engine/distributed/agreement.h"
+#include "engine/distributed/sharding.h"
+
+namespace rankone::bindings {
+namespace {
+
+using engine::distributed::Collectives;
+using engine::distributed::Sharding;
+
+Sharding sharding_from(std::shared_ptr<Collectives> ranks, std::vector<int64_t> sizes,
+                       const std::vector<std::vector<std::pair<int64_t, int64_t>>>& boxes) {
+  Sharding sharding{std::move(ranks), {}, std::move(sizes)};
+  for (const auto& box : boxes) {
+    auto& ranges = sharding.boxes.emplace_back();
+    for (const auto& [first, count] : box) ranges.push_back({first, count});
+  }
+  return sharding;
+}
+
+}  // namespace
+
+void define_distributed(py::module_& module) {
+  using namespace py::literals;
+  py::class_<Collectives, std::shared_ptr<Collectives>>(module, "Ranks", py::module_local())
+      .def(py::init(&engine::distributed::collectives_named), "group_name"_a)
+      .def("check_agreement", &engine::distributed::check_agreement, "device"_a, "facts"_a,
+           py::call_guard<py::gil_scoped_release>())
+      .def("counts", [](const Collectives& ranks) {
+        const auto& [bytes_sent, collectives, matrices, flops] = ranks.counts;
+        return std::tuple(bytes_sent, collectives, matrices, flops);
+      });
+  py::class_<Sharding, std::shared_ptr<Sharding>>(module, "Sharding", py::module_local())
+      .def(py::init(&sharding_from), "ranks"_a, "sizes"_a, "boxes"_a);
+}
+
+}  // namespace rankone::bindings

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "engine/distributed/batching.h"
+
+namespace rankone::engine::distributed {
+
+/// Matrices that travel in one pair of collectives.
+struct Bucket {
+  Matrices matrices;  ///< Ordered by owner.
+  at::ScalarType direction_dtype;
+};
+
+/// Gives each of a process group's matrices an owner among the ranks that hold some of it, so that
+/// the ranks' work is even, and sorts them into buckets. All ranks arrive at the same.
+std::vector<Bucket> plan_buckets(const Matrices& matrices);
+
+}  // namespace rankone::engine::distributed

@@ -1,0 +1,53 @@
+#include <rankone/optimizers.h>
+
+#include "engine/distributed/agreement.h"
+#include "engine/distributed/sharding.h"
+
+namespace rankone {
+
+using engine::distributed::Collectives;
+using engine::distributed::Sharding;
+
+void Optimizer::process_group(const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+  join(engine::distributed::collectives_of(group));
+}
+
+void Optimizer::process_group(const c10::intrusive_ptr<c10d::Backend>& group) {
+  join(engine::distributed::collectives_of(group));
+}
+
+StepCounts Optimizer::step_counts() const {
+  return sharding_ ? sharding_->ranks->counts : StepCounts();
+}
+
+void Optimizer::join(std::shared_ptr<Collectives> ranks) {
+  route_pending();
+  check_agreement(*ranks);
+  sharding_ = std::make_shared<const Sharding>(Sharding{std::move(ranks)});
+}
+
+void Optimizer::check_agreement(Collectives& ranks) const {
+  std::vector<std::string> facts;
+  at::Device device = at::kCPU;
+  int64_t index = 0;
+  for (size_t position = 0; position < param_groups_.size(); ++position) {
+    for (const at::Tensor& weight : param_groups_[position].params()) {
+      facts.push_back(c10::str(name_of(weight, index), " at position ", index, ", ",
+                               weight.toString(), " of shape ", weight.sizes()));
+      if (!weight.is_cpu()) device = weight.device();
+      ++index;
+    }
+    const detail::OptionValues& options = values_of(param_groups_[position].options());
+    for (const detail::Values* values : {&options.given, &options.adam_part}) {
+      for (const auto& [key, value] : *values) {
+        facts.push_back(c10::str(key, '=', value, " in group ", position));
+      }
+    }
+    if (options.potential) {
+      facts.push_back(c10::str("potential=", options.potential->name(), " in group ", position));
+    }
+  }
+  engine::distributed::check_agreement(ranks, device, facts);
+}
+
+}  // namespace rankone
