@@ -70,6 +70,7 @@ add_library(rankone STATIC
   src/kernels/cpu/backend.cpp
   src/kernels/cpu/isa.cpp
   src/kernels/cpu/panels.cpp
+  src/kernels/cpu/products.cpp
   src/kernels/cpu/threads.cpp
   src/linalg/aten_products.cpp
   src/linalg/backend.cpp

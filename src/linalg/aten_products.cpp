@@ -34,7 +34,8 @@ bool cpu_has_matrix_units(at::ScalarType dtype) {
            std::string_view(kernels::cpu::current_isa().name) == "avx512" && at::hasMKLDNN() &&
            at::cpu::init_amx();
   };
-  static const bool kBFloat16 = has("amx_bf16");
+  static const bool kBFloat16 =
+      has("amx_bf16") || (kernels::cpu::has_fast_pairs() && at::hasMKLDNN());
   static const bool kFloat16 = has("amx_fp16");
   return dtype == at::kBFloat16 ? kBFloat16 : kFloat16;
 }

@@ -4,7 +4,7 @@
 
 namespace rankone::linalg {
 
-/// Whether ATen multiplies bfloat16 or float16 matrices on this CPU with AMX.
+/// Whether this CPU multiplies bfloat16 or float16 matrices faster than float32 ones.
 bool cpu_has_matrix_units(at::ScalarType dtype);
 
 /// The products of a Newton-Schulz iteration on a batch, in ATen. The members are those of

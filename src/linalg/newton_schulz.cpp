@@ -4,7 +4,7 @@
 #include <cmath>
 #include <span>
 
-#include "kernels/cpu/panels.h"
+#include "kernels/cpu/products.h"
 #include "linalg/aten_products.h"
 #include "linalg/backend.h"
 #include "linalg/checks.h"
@@ -78,14 +78,11 @@ void run_steps(Products& products, const NewtonSchulzOptions& options, bool gram
   }
 }
 
-template <class T>
-bool iterate_on_panels(const kernels::TallBatch& batch, const NewtonSchulzOptions& options,
-                       kernels::Workspace& workspace) {
-  using Products = kernels::cpu::PanelProducts<T>;
-  const kernels::cpu::PanelBatch<T> matrices(batch);
+template <class Products, class T, class... Arguments>
+bool run_on_panels(const kernels::TallBatch& batch, const kernels::cpu::PanelBatch<T>& matrices,
+                   const NewtonSchulzOptions& options, bool gram_form,
+                   kernels::Workspace& workspace, Arguments... arguments) {
   if (!matrices.fits()) return false;
-  // With one triangle the forms tie on squares. Close to that, the plain one needs less memory.
-  const bool gram_form = 8 * batch.rows > 9 * batch.columns;
   const bool is_small = batch.rows * batch.columns * batch.columns <= (int64_t{1} << 22);
   matrices.for_each(
       is_small,
@@ -94,10 +91,36 @@ bool iterate_on_panels(const kernels::TallBatch& batch, const NewtonSchulzOption
       },
       workspace,
       [&](const kernels::cpu::PackedMatrix<T>& matrix) {
-        Products products(matrix);
+        Products products(matrix, arguments...);
         run_steps(products, options, gram_form);
       });
   return true;
+}
+
+template <class T>
+bool iterate_on_panels(const kernels::TallBatch& batch, const NewtonSchulzOptions& options,
+                       kernels::Workspace& workspace) {
+  using namespace kernels::cpu;
+  // With one triangle the forms tie on squares. Close to that, the plain one needs less memory.
+  const bool gram_form = 8 * batch.rows > 9 * batch.columns;
+  return run_on_panels<PanelProducts<T>>(batch, PanelBatch<T>(batch), options, gram_form,
+                                         workspace);
+}
+
+bool iterate_on_pairs(const kernels::TallBatch& batch, const NewtonSchulzOptions& options,
+                      kernels::Workspace& workspace) {
+  using namespace kernels::cpu;
+  const auto convert = [&](bool produce, int64_t position, int64_t begin, int64_t end,
+                           void* buffer) {
+    auto* stored =
+        static_cast<c10::BFloat16*>(batch.data) + (position * batch.rows * batch.columns) + begin;
+    if (produce) return current_isa().pairs.widen(stored, static_cast<float*>(buffer), end - begin);
+    current_isa().pairs.narrow(static_cast<float*>(buffer), stored, end - begin);
+  };
+  // The Gram form's squares stay in float32, at half the rate, so it wins only past 11:4.
+  const bool gram_form = 4 * batch.rows > 11 * batch.columns;
+  return run_on_panels<PairProducts>(batch, PanelBatch<float>(batch, convert), options, gram_form,
+                                     workspace, !gram_form);
 }
 
 }  // namespace
@@ -138,6 +161,9 @@ at::Tensor iterate(at::Tensor batch, const NewtonSchulzOptions& options,
     const kernels::TallBatch tall = tall_batch(batch);
     if (dtype == at::kFloat && iterate_on_panels<float>(tall, options, workspace)) return batch;
     if (dtype == at::kDouble && iterate_on_panels<double>(tall, options, workspace)) return batch;
+    if (dtype == at::kBFloat16 && kernels::cpu::has_fast_pairs() &&
+        iterate_on_pairs(tall, options, workspace))
+      return batch;
   }
   // With full products the Gram form wins past 3:2. bfloat16 has too few digits for it.
   const auto [short_side, long_side] = std::minmax({batch.size(1), batch.size(2)});

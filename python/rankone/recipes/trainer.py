@@ -41,7 +41,8 @@ class Trainer:
         self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         self._variation = None
-        if settings.monitor_every and isinstance(self.optimizer, rankone.ROBN):
+        monitors = settings.monitor_every and team.parallel != "fsdp"  # It needs whole weights.
+        if monitors and isinstance(self.optimizer, rankone.ROBN):
             self._variation = BasisVariation(self.optimizer, settings.monitor_every, machine)
 
     def step(self, batches: Iterator[Batch]) -> dict[str, float]:

@@ -19,4 +19,14 @@ const Isa& current_isa() {
 #endif
 }
 
+bool has_fast_pairs() {
+#ifdef __x86_64__
+  // Intel's cores have the instruction too, but on fewer ports than their float32 products.
+  return &current_isa() == &kIsaAVX512 && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace rankone::kernels::cpu

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/BFloat16.h>
+
 #include <cstdint>
 
 #include "kernels/hadamard.h"
@@ -73,12 +75,26 @@ struct Loops {
   void (*hadamard_back)(T* panel, const HadamardWindows&, uint64_t key, const T* factors);
 };
 
+/// Products of bfloat16 operands with float32 sums. An operand is a panel of pairs: each element
+/// holds the values of two neighbouring rows.
+struct PairLoops {
+  void (*widen)(const c10::BFloat16*, float*, int64_t count);
+  void (*narrow)(const float*, c10::BFloat16*, int64_t count);
+  /// Also rounds the panel itself.
+  void (*pair_rows)(float* panel, int64_t rows, float* pairs);
+  void (*symmetric_tiles)(const Product<float>&, Range rows, Range columns);
+  /// tall = tall * (square + diag(diagonal)), for a rounded `tall` and a `square` of pairs.
+  void (*multiply_rows)(const Panels<float>& tall, const Panels<float>& square,
+                        const float* diagonal, Range rows, float* buffer);
+};
+
 struct Isa {
   const char* name;
   /// Whether these products beat ATen's. Where at::vec is narrow or emulated, they do not.
   bool has_fast_products;
   Loops<float> float32;
   Loops<double> float64;
+  PairLoops pairs;  ///< To be called only if has_fast_pairs().
 };
 
 extern const Isa kIsaDEFAULT;
@@ -87,6 +103,9 @@ extern const Isa kIsaAVX512;
 
 /// The level that torch chose, so ATEN_CPU_CAPABILITY moves both.
 const Isa& current_isa();
+
+/// Whether this CPU multiplies pairs of bfloat16 faster than it does float32.
+bool has_fast_pairs();
 
 template <class T>
 const Loops<T>& current_loops() {

@@ -10,6 +10,11 @@
 // Threaded work on matrices in panel form.
 namespace rankone::kernels::cpu {
 
+template <class T>
+int64_t panel_width() {
+  return current_loops<T>().panel_width;
+}
+
 /// A matrix of a batch, copied into panels for as long as it is worked on.
 template <class T>
 struct PackedMatrix {
@@ -48,34 +53,6 @@ class PanelBatch {
   BandExchange exchange_;
   int64_t padded_rows_;
   int64_t padded_columns_;
-};
-
-/// The products of a Newton-Schulz iteration on one tall matrix Y.
-template <class T>
-class PanelProducts {
- public:
-  using Square = Panels<T>;
-
-  /// The `spare` elements needed for this many squares.
-  static int64_t spare_elements(const PanelBatch<T>& batch, int64_t squares, int64_t threads);
-
-  explicit PanelProducts(const PackedMatrix<T>& matrix);
-
-  Square new_square();
-  /// out = Y^T Y
-  void gram(Square& out) const;
-  /// out = alpha a b + beta c, which the caller knows to be symmetric.
-  void symmetric(Square& out, const Square& a, const Square& b, double alpha, const Square& c,
-                 double beta) const;
-  /// out = a + shift I
-  void shifted(Square& out, const Square& a, double shift) const;
-  /// Y = Y a + beta Y
-  void multiply(const Square& a, double beta) const;
-
- private:
-  Panels<T> tall_;
-  T* buffers_;
-  T* next_square_;
 };
 
 }  // namespace rankone::kernels::cpu

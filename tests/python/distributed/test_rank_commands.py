@@ -78,7 +78,7 @@ def test_ranks_train_as_one_process_does(world, task, settings, parallel, tmp_pa
 def test_one_ranks_ctrl_c_stops_all_and_other_ranks_resume(
     world, optimizer, first, second, tmp_path
 ):
-    out, settings = tmp_path / "ranks", {"optimizer": optimizer}
+    out, settings = tmp_path / "ranks", {"optimizer": optimizer, "monitor_every": 0}
     stopped = world(2).run(train_on_rank, "mlp", out, ["--parallel", first], settings, 3)
     assert [status for status, _ in stopped] == [130, 130]
     assert metrics(out)[-1]["step"] == 3
@@ -86,6 +86,13 @@ def test_one_ranks_ctrl_c_stops_all_and_other_ranks_resume(
     assert [status for status, _ in resumed] == [0, 0, 0]
     assert train("mlp", tmp_path / "alone", **settings) == 0
     assert_close_runs(out, tmp_path / "alone")
+
+
+@pytest.mark.parametrize(("parallel", "recorded"), [("ddp", True), ("fsdp", False)])
+def test_the_basis_variation_needs_whole_weights(world, parallel, recorded, tmp_path):
+    arguments = ("mlp", tmp_path, ["--parallel", parallel], {"optimizer": "robn"})
+    assert [status for status, _ in world(2).run(train_on_rank, *arguments)] == [0, 0]
+    assert ("basis_variation" in read_json(tmp_path / "summary.json")) == recorded
 
 
 @pytest.mark.parametrize(

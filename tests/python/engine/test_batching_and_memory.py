@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rankone
 from rankone.recipes.bench.memory import peak_extra_bytes
 from spectra import relative_error
 from trajectory import DENSE_BASIS_PRESETS, PRESETS, make_optimizer, make_weights, set_gradients
@@ -14,10 +15,10 @@ MIB = 2**20
 every_preset = pytest.mark.parametrize("preset", PRESETS)
 
 
-def train(preset, device, dtype, fused, one_at_a_time=False):
+def train(preset, device, dtype, fused, one_at_a_time=False, **options):
     shapes = SHAPES if preset in DENSE_BASIS_PRESETS else SHAPES + LARGE_SHAPES
     weights = make_weights(shapes, device, dtype)
-    optimizer = make_optimizer(preset, weights, fused=fused)
+    optimizer = make_optimizer(preset, weights, fused=fused, **options)
     for step in range(2):
         set_gradients(weights, step)
         gradients = [weight.grad for weight in weights]
@@ -56,6 +57,18 @@ def test_the_thread_count_does_not_change_the_result(preset, fused, set_threads)
         results.append(train(preset, "cpu", torch.float32, fused))
     for result in results[1:]:
         assert_same(result, results[0], preset, fused)
+
+
+def test_bfloat16_products_do_not_depend_on_batching_or_threads(set_threads):
+    cpu = torch.cpu.get_capabilities()
+    if not (rankone.build_info()["isa"] == "avx512" and cpu.get("avx512_bf16") and cpu["sse4a"]):
+        pytest.skip("our bfloat16 kernel runs on AMD's AVX-512 cores")
+    results = []
+    for threads, alone in [(1, False), (2, False), (3, False), (2, True)]:
+        set_threads(threads)
+        results.append(train("muon", "cpu", torch.float32, True, alone, ns_dtype=torch.bfloat16))
+    for result in results[1:]:
+        assert_same(result, results[0], "muon", fused=True)
 
 
 def scratch_bytes(preset, layers, device, fused):

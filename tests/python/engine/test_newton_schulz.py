@@ -95,6 +95,8 @@ def half_precision_bound(kind, shape, device):
 @pytest.mark.parametrize("kind", ["gaussian", *SINGULAR_VALUES])
 def test_half_precision_is_stable(kind, ns_dtype, coefficients, device, fused):
     shapes = [(48, 192), (150, 37), (64, 64)]
+    if ns_dtype is None:  # From this size on, a CPU's own choice may be bfloat16.
+        shapes += [(260, 257), (256, 770)]
     if device.type != "cpu":  # Many CPUs emulate half-precision products, very slowly.
         shapes += [(768, 3072), (768, 768)]
     options = {"ns_dtype": ns_dtype, "ns_coefficients": coefficients, "fused": fused}
@@ -107,6 +109,20 @@ def test_half_precision_is_stable(kind, ns_dtype, coefficients, device, fused):
         for result in (stepped, rankone.orthogonalize(gradient, **options)):
             assert relative_error(result, expected) <= half_precision_bound(kind, shape, device)
             assert spectral_norm(result) <= 1.25
+
+
+@both_coefficient_sets
+@pytest.mark.parametrize("shape", [(1, 1), (1, 70), (65, 33), (33, 200), (600, 130), (290, 300)])
+def test_bfloat16_keeps_two_digits_of_a_flat_spectrum(shape, coefficients, device, fused):
+    matrix, expected = problem("gaussian", shape, coefficients)
+    batch = torch.stack([matrix, torch.full_like(matrix, torch.nan), 0 * matrix]).to(device)
+    result, spoiled, zero = rankone.orthogonalize(
+        batch, ns_coefficients=coefficients, ns_dtype=torch.bfloat16, fused=fused
+    )
+    # A lone singular value of 1 lies where the polynomials are steepest.
+    assert relative_error(result, expected) <= (0.05 if min(shape) > 1 else 0.15)
+    assert spoiled.isnan().all()
+    assert (zero == 0).all()
 
 
 def spectral_norm(matrix):

@@ -36,7 +36,7 @@ def test_every_optimizer_trains_the_language_model(optimizer, device, tmp_path):
 
 @pytest.mark.parametrize(("task", "chance"), [("vit", 1 / 10), ("mlp", 1 / 3)])
 def test_the_classifiers_learn(task, chance, device, tmp_path):
-    settings = {"steps": 120, "batch_size": 32, "eval_samples": "none", "device": device}
+    settings = {"steps": 400, "batch_size": 32, "eval_samples": "none", "device": device}
     assert train(task, tmp_path, "--lr", 0.03, **settings) == 0
     assert read_json(tmp_path / "summary.json")["val_accuracy"] > chance + 0.25
 

@@ -3,6 +3,9 @@
 #include "kernels/cpu/loops/hadamard.h"
 #include "kernels/cpu/loops/passes.h"
 #include "kernels/cpu/loops/products.h"
+#ifdef CPU_CAPABILITY_AVX512
+#include "kernels/cpu/loops/pairs.h"
+#endif
 
 namespace rankone::kernels::cpu {
 namespace {
@@ -27,9 +30,19 @@ constexpr bool kHasFastProducts = true;
 constexpr bool kHasFastProducts = false;
 #endif
 
+#ifdef CPU_CAPABILITY_AVX512
+constexpr PairLoops kPairLoops{.widen = AVX512::convert<c10::BFloat16, float>,
+                               .narrow = AVX512::convert<float, c10::BFloat16>,
+                               .pair_rows = AVX512::pair_rows,
+                               .symmetric_tiles = AVX512::symmetric_tiles<float, AVX512::Pairs>,
+                               .multiply_rows = AVX512::multiply_rows_by_pairs};
+#else
+constexpr PairLoops kPairLoops{};
+#endif
+
 }  // namespace
 
-const Isa C10_CONCATENATE(kIsa, CPU_CAPABILITY){RANKONE_ISA_NAME, kHasFastProducts,
-                                                make_loops<float>(), make_loops<double>()};
+const Isa C10_CONCATENATE(kIsa, CPU_CAPABILITY){
+    RANKONE_ISA_NAME, kHasFastProducts, make_loops<float>(), make_loops<double>(), kPairLoops};
 
 }  // namespace rankone::kernels::cpu

@@ -18,6 +18,14 @@ inline constexpr int64_t kSliceBytes = 12288;
 template <class T>
 inline constexpr int64_t kDepth = kSliceBytes / (kTile<T> * sizeof(T));
 
+/// How an operand's elements are multiplied: here, each lane is one number.
+struct Plain {
+  template <class V>
+  RANKONE_INLINE static V multiply_add(V a, V b, V sum) {
+    return at::vec::fmadd(a, b, sum);
+  }
+};
+
 /// out = alpha left^T right + beta addend, on one tile and one slice of the sum.
 template <class T>
 struct TileProduct {
@@ -48,7 +56,7 @@ struct RowSums {
 template <class T, int64_t kEnd>
 struct RowSums<T, kEnd, kEnd> {};
 
-template <int64_t kFirst, int64_t kRows, class T>
+template <class Lanes, int64_t kFirst, int64_t kRows, class T>
 RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
   using V = Vector<T>;
   RowSums<T, kFirst, kFirst + kRows> sums;
@@ -62,8 +70,8 @@ RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
       const V right_high = V::loadu(right + k + kLanes<T>);
       sums.for_each([&](int64_t row, V& low, V& high) RANKONE_LAMBDA {
         const V factor(left[k + row]);
-        low = at::vec::fmadd(factor, right_low, low);
-        high = at::vec::fmadd(factor, right_high, high);
+        low = Lanes::multiply_add(factor, right_low, low);
+        high = Lanes::multiply_add(factor, right_high, high);
       });
     }
   }
@@ -85,27 +93,27 @@ RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
 }
 
 /// Covers a tile with groups of rows that are as equal as they can be, such as 6, 5 and 5.
-template <int64_t kFirst = 0, class T>
+template <class Lanes, int64_t kFirst = 0, class T>
 RANKONE_INLINE void multiply_row_groups(const TileProduct<T>& tile) {
   if constexpr (kFirst < kTile<T>) {
     constexpr int64_t kLeft = kTile<T> - kFirst;
     constexpr int64_t kRows = ceil_div(kLeft, ceil_div(kLeft, kMostRowsInRegisters));
-    multiply_in_registers<kFirst, kRows>(tile);
-    multiply_row_groups<kFirst + kRows>(tile);
+    multiply_in_registers<Lanes, kFirst, kRows>(tile);
+    multiply_row_groups<Lanes, kFirst + kRows>(tile);
   }
 }
 
-template <class T>
+template <class Lanes, class T>
 __attribute__((noinline)) void multiply_tile(const TileProduct<T>& tile) {
   // The tile is needed only at the end, by when it will have arrived.
   constexpr int64_t kPerCacheLine = 64 / sizeof(T);
   for (int64_t i = 0; i < kTile<T> * kTile<T>; i += kPerCacheLine) {
     __builtin_prefetch(tile.addend + i);
   }
-  multiply_row_groups(tile);
+  multiply_row_groups<Lanes>(tile);
 }
 
-template <bool kUpperOnly, class T>
+template <class Lanes, bool kUpperOnly, class T>
 void multiply_tiles(const Product<T>& product, Range rows, Range columns) {
   for (int64_t k = 0; k < product.left.rows; k += kDepth<T>) {
     const int64_t depth = smaller(kDepth<T>, product.left.rows - k);
@@ -113,21 +121,21 @@ void multiply_tiles(const Product<T>& product, Range rows, Range columns) {
       const int64_t rows_end = kUpperOnly ? smaller(rows.end, j + 1) : rows.end;
       for (int64_t i = rows.begin; i < rows_end; ++i) {
         T* out = tile_at(product.out, i, j);
-        multiply_tile<T>({.out = out,
-                          .left = tile_at(product.left, k / kTile<T>, i),
-                          .right = tile_at(product.right, k / kTile<T>, j),
-                          .addend = k == 0 ? tile_at(product.addend, i, j) : out,
-                          .depth = depth,
-                          .alpha = product.alpha,
-                          .beta = k == 0 ? product.beta : T(1)});
+        multiply_tile<Lanes, T>({.out = out,
+                                 .left = tile_at(product.left, k / kTile<T>, i),
+                                 .right = tile_at(product.right, k / kTile<T>, j),
+                                 .addend = k == 0 ? tile_at(product.addend, i, j) : out,
+                                 .depth = depth,
+                                 .alpha = product.alpha,
+                                 .beta = k == 0 ? product.beta : T(1)});
       }
     }
   }
 }
 
-template <class T>
+template <class T, class Lanes = Plain>
 void symmetric_tiles(const Product<T>& product, Range rows, Range columns) {
-  multiply_tiles<true>(product, rows, columns);
+  multiply_tiles<Lanes, true>(product, rows, columns);
   for (int64_t i = rows.begin; i < rows.end; ++i) {
     for (int64_t j = columns.begin < i ? i : columns.begin; j < columns.end; ++j) {
       T* tile = tile_at(product.out, i, j);
@@ -152,7 +160,8 @@ void multiply_rows(const Panels<T>& tall, const Panels<T>& square, T beta, Range
     }
   }
   const Panels<T> out{tile_at(tall, rows.begin, 0), tall.rows, tall.count};
-  multiply_tiles<false, T>({out, left, square, out, 1, beta}, {0, left.count}, {0, tall.count});
+  multiply_tiles<Plain, false, T>({out, left, square, out, 1, beta}, {0, left.count},
+                                  {0, tall.count});
 }
 
 }  // namespace rankone::kernels::cpu::CPU_CAPABILITY
