@@ -82,12 +82,12 @@ install: build
 # Uses the torch, scikit-build-core and pytest that $(PYTHON) already has, and no network.
 GPU_SITE := $(abspath build/gpu/site)
 GPU_PYTHON := PYTHONPATH=$(GPU_SITE) $(PYTHON)
-GPU_ARCH = $(shell $(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')")
+TORCH_CUDA_ARCH_LIST ?= $(shell $(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')")
 GPU_PYTEST_FLAGS ?=
 
 .PHONY: gpu-build gpu-sanitize
 gpu-build:
-	RANKONE_CUDA=ON TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-$(GPU_ARCH)}" \
+	RANKONE_CUDA=ON TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" \
 		$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 		--target $(GPU_SITE) -Cbuild-dir=build/gpu/cmake .
 
