@@ -4,7 +4,7 @@ file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(rankone VERSION ${version} LANGUAGES CXX)
 
-option(RANKONE_PYTHON "Build the Python extension" ${SKBUILD})
+option(RANKONE_PYTHON "Build the Python extension" OFF)
 option(RANKONE_TESTS "Build the C++ tests" OFF)
 option(RANKONE_WERROR "Fail on warnings and on register spills" OFF)
 option(RANKONE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
