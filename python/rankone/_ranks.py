@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     from rankone._C import _Group, _Slot
+
+# By default group, so that they go when it is destroyed.
+_SUBGROUPS: weakref.WeakKeyDictionary[Any, dict[frozenset[int], Any]] = weakref.WeakKeyDictionary()
 
 
 class StepCounts(NamedTuple):
@@ -130,9 +134,17 @@ class Ranks:
             elif len(ranks) == dist.get_world_size():
                 group = dist.group.WORLD
             else:
-                group = dist.new_group(ranks, use_local_synchronization=True)
+                group = _subgroup(frozenset(ranks))
             self._mesh_groups[mesh] = group
         return self._mesh_groups[mesh]
+
+
+def _subgroup(ranks: frozenset[int]) -> Any:
+    """Made once: torch names groups by a count, so ranks that make more than others later hang."""
+    made = _SUBGROUPS.setdefault(dist.group.WORLD, {})
+    if ranks not in made:
+        made[ranks] = dist.new_group(sorted(ranks), use_local_synchronization=True)
+    return made[ranks]
 
 
 def _is_elsewhere(param: torch.Tensor) -> bool:
@@ -142,6 +154,8 @@ def _is_elsewhere(param: torch.Tensor) -> bool:
 def _describe_parameter(name: str, index: int, param: torch.Tensor) -> str:
     text = f"{name} at position {index}, {param.dtype} of shape {tuple(param.shape)}"
     text += f" on {param.device.type}"
+    if not param.requires_grad:
+        text += ", frozen"
     if _shards.is_dtensor(param):
         text += f", placed {param.placements} on ranks {param.device_mesh.mesh.tolist()}"
     return text

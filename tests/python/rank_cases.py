@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from optim_cases import OWN_RULE, adam_rule, build, randn
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+
+from optim_cases import OWN_RULE, adam_rule, build, randn
 
 # The dimension of the weight that each dimension of the mesh cuts.
 CUTS = {"rows": (0,), "columns": (1,), "hybrid": (None, 0), "grid": (0, 1), "copies": (None,)}

@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <string_view>
@@ -26,6 +27,12 @@ at::Tensor gather_text(Collectives& ranks, at::Device device, const std::string&
 }  // namespace
 
 void check_agreement(Collectives& ranks, at::Device device, const std::vector<std::string>& facts) {
+  const auto keep_counts = c10::make_scope_exit([&, last = ranks.counts] { ranks.counts = last; });
+  check_agreement_in_step(ranks, device, facts);
+}
+
+void check_agreement_in_step(Collectives& ranks, at::Device device,
+                             const std::vector<std::string>& facts) {
   if (ranks.takes_cpu_tensors()) device = at::kCPU;
   const c10::DeviceGuard guard(device);
   std::string text;

@@ -12,4 +12,8 @@ namespace rankone::engine::distributed {
 /// the group takes no CPU tensors.
 void check_agreement(Collectives& ranks, at::Device device, const std::vector<std::string>& facts);
 
+/// The same as part of a step, whose counts it adds to.
+void check_agreement_in_step(Collectives& ranks, at::Device device,
+                             const std::vector<std::string>& facts);
+
 }  // namespace rankone::engine::distributed

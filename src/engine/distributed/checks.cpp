@@ -79,7 +79,7 @@ void check_step_together(std::span<const Group> groups, bool overflowed) {
   std::vector<Collectives*> to_check;
   attempt([&] { to_check = groups_to_check(groups); });
   for (Collectives* ranks : to_check) {
-    attempt([&] { check_agreement(*ranks, at::kCPU, facts_of(groups, *ranks, outlook)); });
+    attempt([&] { check_agreement_in_step(*ranks, at::kCPU, facts_of(groups, *ranks, outlook)); });
   }
   if (failure) std::rethrow_exception(failure);
 }

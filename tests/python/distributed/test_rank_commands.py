@@ -12,6 +12,8 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+
+from rankone.recipes.cli import main
 from recipes.recipe_support import (
     error_line,
     metrics,
@@ -22,8 +24,6 @@ from recipes.recipe_support import (
     untimed,
     weights,
 )
-
-from rankone.recipes.cli import main
 from worlds import CASE_SECONDS, LOOPBACK
 
 

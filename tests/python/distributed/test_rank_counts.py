@@ -46,6 +46,18 @@ def test_muons_bytes_and_work(world, ranks, layout, shards, ns_dtype, width):
         assert counts.flops == sum(map(muon_flops, SHAPES)) / ranks
 
 
+def test_the_checks_at_set_up_are_not_counted(world):
+    world(2).run(check_set_up_counts)
+
+
+def check_set_up_counts():
+    run = start("Muon", "ddp", [(6, 5)])
+    assert run.optimizer.step_counts() == (0, 0, 0, 0)
+    last = run.step([0]).optimizer.step_counts()
+    run.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(3, 3))]})
+    assert run.optimizer.step_counts() == last
+
+
 def test_ranks_are_balanced_by_cost_and_not_by_count(world):
     shapes = [(8, 8)] * 8 + [(16, 16)]
     counts = world(2).run(counts_of, "Muon", "ddp", shapes)

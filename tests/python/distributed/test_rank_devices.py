@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from optim_cases import OWN_RULE, every_optimizer
 from torch.distributed.tensor import DeviceMesh, Shard
 
+from optim_cases import OWN_RULE, every_optimizer
 from rank_cases import assert_same_updates, every_kind_of_weight, mesh_of, placed_like, start
 from worlds import COLLECTIVE_TIMEOUT, LOOPBACK
 

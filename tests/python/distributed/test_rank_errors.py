@@ -6,12 +6,12 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from optim_cases import assert_equal, randn, weight
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import rankone
+from optim_cases import assert_equal, randn, weight
 from rank_cases import mesh_of, start, take_steps, whole
 
 
@@ -43,6 +43,17 @@ def test_ranks_that_disagree_at_set_up_all_raise(world, layout, weights, setting
     messages = world(3).run(error_of, set_up_last_rank_apart, layout, weights, settings)
     assert len(set(messages)) == 1
     assert words in messages[0]
+
+
+def set_up_with_one_rank_frozen():
+    frozen = weight((4, 4)).requires_grad_(dist.get_rank() == 0)
+    rankone.Muon([("mixer", frozen)], process_group=dist.group.WORLD)
+
+
+def test_a_weight_that_only_some_ranks_freeze_is_refused_at_set_up(world):
+    for message in world(2).run(error_of, set_up_with_one_rank_frozen):
+        assert message.startswith("the ranks disagree: rank 0 has mixer")
+        assert "on cpu, frozen" in message
 
 
 def add_a_different_group():

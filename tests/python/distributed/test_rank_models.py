@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from optim_cases import Net, assert_equal, build, every_optimizer
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import (
@@ -12,10 +11,11 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from optim_cases import Net, assert_equal, build, every_optimizer
 from rank_cases import Run, assert_ranks_identical, assert_same_updates, mesh_of, options_of, whole
 
 WRAPPERS = [
@@ -85,6 +85,43 @@ def check_training(wrapper):
             run.optimizer.step()
         updates.append(run.updates())
     assert_same_updates(updates[1], updates[0])
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_mixed_precision_with_tied_and_frozen_weights_a_scaler_and_clipping(world, fused):
+    world(3).run(check_mixed_precision, fused)
+
+
+def check_mixed_precision(fused):
+    # Four rows on three ranks leave the last with empty shards.
+    alone, model = Net(width=4), Net(width=4)
+    for each in (alone, model):
+        each.head.weight = each.embed.weight
+        each.up.requires_grad_(False)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    for module in (model.q_proj, model.qkv, model):
+        fully_shard(module, mesh=mesh_of(3), mp_policy=policy)
+    expected, shared = (
+        Run(params, build("Muon", each, fused=fused), [whole(param) for param in params])
+        for each in (alone, model)
+        for params in [list(each.parameters())]
+    )
+    scaler, tokens = torch.GradScaler("cpu", init_scale=4.0), torch.arange(11)
+    for step in range(3):
+        shared.optimizer.zero_grad()
+        scaler.scale(nn.functional.cross_entropy(model(tokens), tokens.roll(1))).backward()
+        if step == 1 and dist.get_rank() == 0:
+            model.qkv.weight.grad.to_local()[0, 0] = torch.inf
+        scaler.unscale_(shared.optimizer)
+        nn.utils.clip_grad_norm_(shared.params, 0.1)
+        for ours, theirs in zip(shared.params, expected.params, strict=True):
+            theirs.grad = None if ours.grad is None else whole(ours.grad)
+        scaler.step(shared.optimizer)
+        scaler.update()
+        if step != 1:
+            expected.optimizer.step()
+    assert [int(state["step"]) for state in shared.optimizer.state.values()] == [2] * 5
+    assert_same_updates(shared.updates(), expected.updates())
 
 
 @every_optimizer

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from optim_cases import assert_equal, every_optimizer, randn
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import rankone
+from optim_cases import assert_equal, every_optimizer, randn
 from rank_cases import (
     assert_ranks_identical,
     assert_same_updates,
@@ -176,6 +176,19 @@ def check_several_meshes():
     take_steps(rankone.ROBN(alone), alone, range(2))
     take_steps(rankone.ROBN(shared, process_group=dist.group.WORLD), shared, range(2))
     assert_equal([whole(param) for param in shared], alone)
+
+
+def test_pipeline_stages_may_have_different_numbers_of_optimizers(world):
+    world(4).run(check_stages)
+
+
+def check_stages():
+    stage = (mesh_of(2, 1, 2)["middle", "inner"], [Replicate(), Shard(0)])
+    alone = start("Muon", "alone", [(6, 5)]).step()
+    for _ in range(1 + dist.get_rank() // 2):
+        assert_equal(start("Muon", stage, [(6, 5)]).step().weights(), alone.weights())
+    # This hangs if one stage has made more process groups than the other.
+    dist.barrier(dist.new_group())
 
 
 def test_a_gradient_that_is_a_partial_sum_is_summed(world):
