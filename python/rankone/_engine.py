@@ -51,7 +51,7 @@ def _rule_settings(group: Group) -> list[Group]:
     if not isinstance(rule, str):
         settings = {name: _part_settings(group, name) for name in set(rule)}
         return [settings[name] for name in rule]
-    if rule == "adamw" and "momentum" in group:
+    if rule == "adamw" and "momentum" in group and "max_momentum" in group:
         # Where the optimizer's defaults have no betas, torch's schedulers cycle this key.
         return [{**group, "betas": (group["momentum"], group["betas"][1])}]
     return [group]

@@ -10,6 +10,11 @@ from rankone._binary import _C
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 
 
+def check_tensor(function: str, given: Any) -> None:
+    if not isinstance(given, torch.Tensor):
+        raise TypeError(f"{function} needs a tensor, but got {type(given).__name__}")
+
+
 def orthogonalize(
     m: torch.Tensor,
     ns_steps: int = 5,
@@ -29,6 +34,7 @@ def orthogonalize(
         >>> bool(torch.linalg.svdvals(y).max() < 1.25)
         True
     """
+    check_tensor("orthogonalize", m)
     settings = {
         "ns_steps": ns_steps,
         "ns_coefficients": ns_coefficients,
@@ -36,7 +42,8 @@ def orthogonalize(
         "ns_dtype": ns_dtype,
         "fused": fused,
     }
-    return _orthogonalize_untraced(m, settings)
+    result: torch.Tensor = _orthogonalize_untraced(m, settings)
+    return result
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

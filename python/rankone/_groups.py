@@ -58,12 +58,13 @@ class CapturableGroup(Group):
 
 
 def plain(value: Any) -> Any:
-    """Python's own numbers and tuples for NumPy's and for lists, so that `weights_only` loads."""
+    """Python's own numbers and tuples for NumPy's and Hydra's, so that `weights_only` loads."""
     if hasattr(value, "tolist") and not isinstance(value, torch.Tensor):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
-    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
+    return tuple(map(plain, value)) if is_sequence else value
 
 
 def checked_rate(name: str, value: Any) -> float:
@@ -83,11 +84,14 @@ def check_rule(rule: Any, defaults: Defaults) -> None:
         raise ValueError(f"rule must be {known}, or one of those a part, but got {rule!r}")
 
 
-def check_overrides(name: str, overrides: Any, keys: Sequence[str]) -> None:
+def checked_overrides(name: str, overrides: Any, keys: Sequence[str]) -> Group:
+    if overrides is None:
+        return {}
     if not isinstance(overrides, dict) or overrides.keys() - set(keys):
         raise ValueError(f"{name} must be a dict of some of {keys}, but got {overrides!r}")
     if "lr" in overrides:
         checked_rate(f"{name}'s lr", overrides["lr"])
+    return overrides
 
 
 def read_user_group(group: Any, defaults: Defaults) -> Group:
@@ -100,7 +104,10 @@ def read_user_group(group: Any, defaults: Defaults) -> Group:
     known = known.union(*defaults.rules.values())
     given = {key: plain(value) if key in known else value for key, value in group.items()}
     if "param_names" in given:
-        given["params"] = zip(given["param_names"], given["params"], strict=True)
+        names, params = list(given["param_names"]), list(given["params"])
+        if len(names) != len(params):
+            raise ValueError(f"param_names has {len(names)} names for {len(params)} params")
+        given["params"] = zip(names, params, strict=True)
     if given.get("rule") is not None:
         check_rule(given["rule"], defaults)
     if not isinstance(given.get("split") or (), tuple):
@@ -109,7 +116,7 @@ def read_user_group(group: Any, defaults: Defaults) -> Group:
         if key in given:
             checked_rate(key, given[key])
     adam = defaults.adam_rule
-    check_overrides(adam, given.get(adam) or {}, (*defaults.rules[adam], "lr_ratio"))
+    checked_overrides(adam, given.get(adam), (*defaults.rules[adam], "lr_ratio"))
     return given
 
 
@@ -144,6 +151,8 @@ def make_groups(
             "split": split,
             **_settings(given, rule, defaults, has_matrices),
         }
+        if group["capturable"] not in (True, False):
+            raise TypeError(f"capturable must be a bool, but got {group['capturable']!r}")
         if is_vector:
             group["weight_decay"] = defaults.vector_weight_decay
         if members and all(route.weight.name for route in members):
@@ -195,7 +204,7 @@ def _rates(
         rate = given.get("lr", defaults.rules[rule]["lr"])
         if rule == "attention":
             rate = given.get("attention_lr", rate)
-        rates[rule] = float(_adam_overrides(given, rule).get("lr", rate))
+        rates[rule] = float({"lr": rate, **_adam_overrides(given, rule)}["lr"])
     if not lr and any(rates.values()):
         lr = max(rates.values())  # there is no ratio to zero
     ratios = {rule: rate / float(lr) if lr else 1.0 for rule, rate in rates.items()}

@@ -1,5 +1,6 @@
 """Rewrites the state dicts of torch.optim.Muon, torch.optim.AdamW and lion-pytorch as ours."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ _SOURCES = {"muon": "torch.optim.Muon", "adamw": "torch.optim.AdamW", "lion": "l
 _DROPPED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _DROPPED |= {"amsgrad", "decoupled_weight_decay"}
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # with those that torch's schedulers add
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class _Saved(NamedTuple):
@@ -45,7 +47,7 @@ def convert(
     matches: dict[int, _Saved] = {}
     for rule, saved in saved_by_rule.items():
         indices = sorted((i for i in range(len(rules)) if rules[i] == rule), key=order.__getitem__)
-        matches.update(zip(indices, _match(rule, saved, [names[i] for i in indices]), strict=True))
+        matches.update(zip(indices, _match(rule, saved, names, indices), strict=True))
 
     new_groups, new_state, start = [], {}, 0
     for group in groups:
@@ -53,8 +55,8 @@ def convert(
         members = {index: matches[index] for index in positions if index in matches}
         settings = _settings(group, [saved.settings for saved in members.values()])
         new_groups.append({**group, **settings, "params": list(positions)})
-        for index, saved in members.items():
-            if entry := state_dict["state"].get(saved.key):
+        for index, member in members.items():
+            if entry := state_dict["state"].get(member.key):
                 new_state[index] = _state(entry, group["rule"], names[index])
         start = positions.stop
     return {"state": new_state, "param_groups": new_groups}
@@ -84,18 +86,25 @@ def _rule_of(group: Group) -> str:
     return f"another optimizer, with the settings {sorted(keys - _DROPPED)}"
 
 
-def _match(rule: str, saved: list[_Saved], names: list[str]) -> list[_Saved]:
-    """By name where both sides have the same names, otherwise in order."""
-    if len(saved) != len(names):
+def _match(rule: str, saved: list[_Saved], names: list[str], indices: list[int]) -> list[_Saved]:
+    """What was saved for `indices`: by name if the saved names are known, otherwise in order."""
+    remedy = f"see routing(), and pass the same parameters in groups with rule={rule!r}"
+    if len(saved) != len(indices):
         raise ValueError(
             f"the checkpoint has {len(saved)} parameters under {_SOURCES[rule]}, but this "
-            f"optimizer has {len(names)} under rule {rule!r}; see routing(), and pass the same "
-            f"parameters in groups with rule={rule!r}"
+            f"optimizer has {len(indices)} under rule {rule!r}; {remedy}"
         )
-    by_name = {member.name: member for member in saved}
-    if len(by_name) == len(saved) and by_name.keys() == set(names):
-        return [by_name[name] for name in names]
-    return saved
+    names = [_WRAPPERS.sub("", name) for name in names]
+    wanted = [names[index] for index in indices]
+    by_name = {_WRAPPERS.sub("", member.name or ""): member for member in saved}
+    if len(by_name) < len(saved) or not by_name.keys() <= set(names):
+        return saved
+    if strays := sorted(by_name.keys() - set(wanted)):
+        raise ValueError(
+            f"the checkpoint has {strays[0]} under {_SOURCES[rule]}, but this optimizer gives it "
+            f"another rule; {remedy}"
+        )
+    return [by_name[name] for name in wanted]
 
 
 def _settings(group: Group, sources: list[Group]) -> Group:

@@ -58,7 +58,10 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: Params, options: Options, **settings: Any) -> None:
         self._ranks = Ranks(options.pop("process_group", None))
         if unknown := sorted(options.keys() - GROUP_OPTIONS.keys()):
-            raise TypeError(f"{self._name}() got an unexpected keyword argument {unknown[0]!r}")
+            key = unknown[0]
+            is_adamws = key in _ADAMW_SETTINGS and "adamw" in settings
+            remedy = f"; to set AdamW's, pass adamw={{{key!r}: ...}}" if is_adamws else ""
+            raise TypeError(f"{self._name}() got an unexpected keyword argument {key!r}{remedy}")
         groups = _as_groups(params)
         self._placements: list[_Placement] = []
         # Only on request, as in torch: Lightning refuses to clip the gradients of such optimizers.
@@ -75,8 +78,7 @@ class Optimizer(torch.optim.Optimizer):
     def _rule_defaults(self) -> Defaults:
         own = {key: value for key, value in self.defaults.items() if key != "differentiable"}
         shared = {key: own.pop(key) for key in GROUP_OPTIONS}
-        overrides = own.pop("adamw") or {}
-        _groups.check_overrides("adamw", overrides, _ADAMW_SETTINGS)
+        overrides = _groups.checked_overrides("adamw", own.pop("adamw"), _ADAMW_SETTINGS)
         own["lr"] = _groups.checked_rate("lr", own["lr"])
         adamw = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": own["weight_decay"]}
         adamw |= {"lr": min(own["lr"], 1e-3), **overrides}
@@ -152,6 +154,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
+        self._find_late_shards()
         only_allocates = not self.state and _is_allocation_step(self.param_groups, self._ranks)
         for group in self.param_groups:
             if isinstance(group, CapturableGroup):
@@ -163,6 +166,11 @@ class Optimizer(torch.optim.Optimizer):
         if only_allocates:
             for state in self.state.values():
                 state["step"].zero_()
+
+    def _find_late_shards(self) -> None:
+        """Accelerate shards a model after its optimizer is built, and swaps the shards in."""
+        if not self.state and not self._ranks.shares:
+            _engine.check_agreement(self.param_groups, self._ranks)
 
     def state_dict(self) -> dict[str, Any]:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -183,6 +191,7 @@ class Optimizer(torch.optim.Optimizer):
         if not _checkpoint.is_ours(state_dict):
             order = [placement.order for placement in self._current_placements()]
             state_dict = _migration.convert(state_dict, self.param_groups, order, self._name)
+        self._find_late_shards()
         groups, state = _checkpoint.read(
             state_dict, self.param_groups, self._name, self._rule_defaults(), self._ranks
         )
@@ -205,6 +214,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _as_groups(params: Any) -> list[Any]:
+    groups: list[Any]
     if isinstance(params, torch.nn.Module):
         items, groups = list(params.parameters()), [{"params": params}]
     elif isinstance(params, Iterable) and not isinstance(params, torch.Tensor | Mapping | set):
@@ -221,12 +231,12 @@ def _as_groups(params: Any) -> list[Any]:
 
 
 def _check_disjoint(groups: Sequence[Group]) -> None:
-    seen: set[torch.Tensor] = set()
+    seen: dict[torch.Tensor, str] = {}
     params = (param for group in groups for param in group["params"])
     for name, param in zip(_engine.all_names(groups), params, strict=True):
         if param in seen:
-            raise ValueError(f"{name} appears in more than one parameter group")
-        seen.add(param)
+            raise ValueError(f"{seen[param]} appears in more than one parameter group")
+        seen[param] = name
 
 
 def _is_allocation_step(groups: Sequence[Group], ranks: Ranks) -> bool:

@@ -20,6 +20,7 @@ _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # transformers, tim
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BLOCKS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,11 @@ def read_weights(params: Any, has_layout: bool) -> list[Weight]:
 def _unpack(params: Any) -> Iterator[Weight]:
     if isinstance(params, set | frozenset):
         raise TypeError("params must be in a fixed order, but got a set; pass a list")
+    if isinstance(params, Mapping) or not isinstance(params, Iterable):
+        raise TypeError(
+            "a group's params must be a module, a tensor, or a list of tensors or named tensors, "
+            f"but got {type(params).__name__}"
+        )
     for item in [params] if isinstance(params, torch.Tensor) else params:
         is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
         name, param = item if is_named else (None, item)
@@ -97,7 +103,8 @@ def _from_name_and_shape(weight: Weight) -> Weight:
 def _from_module(model: nn.Module, has_layout: bool) -> Iterator[Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
     weights = []
-    for weight in _unpack(model.named_parameters(remove_duplicate=False)):
+    # A checkpoint wrapper's own method leaves the wrapper out of names, which are paths here.
+    for weight in _unpack(nn.Module.named_parameters(model, remove_duplicate=False)):
         owner_path = re.sub(r"(^|\.)parametrizations\.\w+$", "", _parent(weight.name or ""))
         path = _layer_path(owner_path, modules)
         placed = replace(weight, layer=modules[path], block=modules[_parent(path)])
@@ -201,6 +208,7 @@ def _last_linear(weights: list[Weight], modules: Mapping[str, nn.Module]) -> nn.
         return None
     last = layers[-1]
     path = next(path for path, module in modules.items() if module is last.layer)
+    path = _WRAPPERS.sub("", path)
     in_block = isinstance(last.block, _BLOCKS) or re.search(r"(^|\.)\d+\.\D", path)
     is_alone = all(weight.layer is last.layer for weight in layers)
     is_plain_linear = isinstance(last.base_layer, nn.Linear) and last.role == "other"

@@ -19,6 +19,16 @@ at::Tensor tensor_or_undefined(py::handle value) {
   return value.is_none() ? at::Tensor() : py::cast<at::Tensor>(value);
 }
 
+/// Users write to the state, as in `state["step"] = 0`.
+at::Tensor state_from(py::handle value, const char* what, py::handle name) {
+  try {
+    return tensor_or_undefined(value);
+  } catch (const py::cast_error&) {
+    throw py::type_error(c10::str("the ", what, " of ", py::cast<std::string>(name),
+                                  " must be a tensor, but is ", std::string(py::repr(value))));
+  }
+}
+
 /// From (settings, rules, slots).
 engine::Group group_from(py::handle description) {
   const auto parts = py::cast<py::tuple>(description);
@@ -31,9 +41,9 @@ engine::Group group_from(py::handle description) {
                            .index = py::cast<int64_t>(slot[1]),
                            .weight = weight,
                            .grad = weight.grad(),
-                           .step = tensor_or_undefined(slot[3]),
-                           .momentum = tensor_or_undefined(slot[4]),
-                           .second_moment = tensor_or_undefined(slot[5])});
+                           .step = state_from(slot[3], "step count", slot[0]),
+                           .momentum = state_from(slot[4], "momentum", slot[0]),
+                           .second_moment = state_from(slot[5], "second moment", slot[0])});
     if (slot.size() > 6) {
       group.slots.back().grad = tensor_or_undefined(slot[6]);
       group.slots.back().sharding =

@@ -17,6 +17,8 @@ OWN_RULE = {
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 every_optimizer = pytest.mark.parametrize("name", OWN_RULE)
+WITH_LION_K = OWN_RULE | {"LionK": "lionk"}
+with_lion_k = pytest.mark.parametrize("name", WITH_LION_K)
 # These give AdamW to whatever is not a hidden matrix.
 routing_optimizers = pytest.mark.parametrize("name", ["NormalizedSGD", "Muon", "SNSU", "ROBN"])
 
@@ -32,11 +34,13 @@ def build(name, params, **settings):
         preferred["warmup_steps"] = 0
     if name in ("Muon", "SNSU", "OAM"):
         preferred["ns_dtype"] = torch.float32
+    if name == "LionK":
+        preferred["potential"] = rankone.potentials.RotatedL1()
     return getattr(rankone, name)(params, **preferred | settings)
 
 
 def build_on_own_rule(name, params, group=None, **settings):
-    group = {"params": params, "rule": OWN_RULE[name], **(group or {})}
+    group = {"params": params, "rule": WITH_LION_K[name], **(group or {})}
     return build(name, [group], **settings)
 
 

@@ -9,18 +9,18 @@ from torch import nn
 
 import rankone
 from optim_cases import (
-    OWN_RULE,
+    WITH_LION_K,
     Net,
     assert_equal,
     assert_same_state_dict,
     build,
     build_on_own_rule,
     clones,
-    every_optimizer,
     routing_optimizers,
     run,
     set_grads,
     weight,
+    with_lion_k,
 )
 
 NUMBERS = {
@@ -62,7 +62,9 @@ def test_negative_or_nan_setting(name, key, value):
         ("Muon", {"adamw": 3e-4}, r"adamw.*0\.0003"),
         ("Muon", {"lr": "0.1"}, r"lr.*'0\.1'"),
         ("Muon", {"lr": torch.ones(2)}, "lr must be a number or a one-element tensor"),
-        ("Muon", {"betas": (0.9, 0.99)}, "unexpected keyword argument 'betas'"),
+        ("Muon", {"betas": (0.9, 0.99)}, "keyword argument 'betas'.*pass adamw={'betas'"),
+        ("Muon", {"adamw": False}, "adamw.*False"),
+        ("Muon", {"capturable": "no"}, "capturable.*'no'"),
         ("SNSU", {"blocks": 0}, "blocks.*0"),
         ("ROBN", {"basis": "fourier"}, "basis.*fourier"),
         ("OAM", {"warmup_steps": -3}, "warmup_steps.*-3"),
@@ -73,7 +75,7 @@ def test_other_bad_settings(name, settings, message):
         build(name, Net(), **settings)
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize(
     ("group", "message"),
     [
@@ -98,6 +100,9 @@ def test_bad_group(name, group, message):
         (weight((2, 2)), "params must be a module, or a list"),
         ({weight((2, 2))}, "but got set"),
         ([{"params": {weight((2, 2))}}], "fixed order"),
+        ([{"params": None}], "params must be.*NoneType"),
+        ([{"params": {"w": weight((2, 2))}}], "params must be.*dict"),
+        ([{"params": [weight((2, 2))], "param_names": ["a", "b"]}], "2 names for 1 params"),
         ([{"lr": 0.1}], "needs 'params'"),
         ([{"params": []}, weight((2, 2))], "group must be a dict"),
         ([("scale", 1.0)], "scale must be a tensor, but got float"),
@@ -124,7 +129,7 @@ def assert_step_is_refused(optimizer, params, message):
     assert_same_state_dict(optimizer.state_dict(), saved)
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("earlier_steps", [0, 1])
 @pytest.mark.parametrize("kind", ["sparse", "complex"])
 def test_an_unsupported_gradient_on_the_last_parameter(name, kind, earlier_steps, device, fused):
@@ -132,7 +137,7 @@ def test_an_unsupported_gradient_on_the_last_parameter(name, kind, earlier_steps
     last = weight((4, 4), 0, torch.complex64 if kind == "complex" else torch.float32, device)
     groups = [{"params": model}]
     optimizer = build(name, groups, fused=fused)
-    optimizer.add_param_group({"params": [("culprit", last)], "rule": OWN_RULE[name]})
+    optimizer.add_param_group({"params": [("culprit", last)], "rule": WITH_LION_K[name]})
     run(optimizer, model.parameters(), earlier_steps)
     set_grads([*model.parameters(), last], 5)
     if kind == "sparse":
@@ -140,7 +145,7 @@ def test_an_unsupported_gradient_on_the_last_parameter(name, kind, earlier_steps
     assert_step_is_refused(optimizer, [*model.parameters(), last], "culprit")
 
 
-@every_optimizer
+@with_lion_k
 def test_a_setting_spoiled_between_steps(name):
     model = Net()
     optimizer = build(name, model)
@@ -149,7 +154,7 @@ def test_a_setting_spoiled_between_steps(name):
     assert_step_is_refused(optimizer, list(model.parameters()), "lr.*-1")
 
 
-@every_optimizer
+@with_lion_k
 def test_frozen_integer_weights_are_let_be(name):
     model = Net()
     model.codes = nn.Parameter(torch.ones(8, 1, dtype=torch.uint8), requires_grad=False)
@@ -159,3 +164,24 @@ def test_frozen_integer_weights_are_let_be(name):
     optimizer.load_state_dict(optimizer.state_dict())
     assert model.codes not in optimizer.state
     assert model.up.weight in optimizer.state
+
+
+@with_lion_k
+def test_state_spoiled_between_steps(name):
+    model = Net()
+    optimizer = build(name, model)
+    run(optimizer, model.parameters(), 1)
+    optimizer.state[model.norm.bias]["step"] = 0
+    message = r"step count of norm\.bias must be a tensor, but is 0"
+    assert_step_is_refused(optimizer, list(model.parameters()), message)
+
+
+def test_a_repeated_parameter_is_called_by_its_first_name():
+    model = Net()
+    with pytest.raises(ValueError, match=r"up\.weight appears in more than one"):
+        rankone.Muon(model).add_param_group({"params": model.up.weight})
+
+
+def test_orthogonalize_needs_a_tensor():
+    with pytest.raises(TypeError, match="orthogonalize needs a tensor, but got list"):
+        rankone.orthogonalize([[1.0]])

@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from torch.distributed.checkpoint.state_dict import (
 import rankone
 from optim_cases import (
     DTYPES,
-    OWN_RULE,
+    WITH_LION_K,
     Net,
     assert_equal,
     assert_same_state_dict,
@@ -28,11 +29,12 @@ from optim_cases import (
     build,
     every_optimizer,
     run,
+    with_lion_k,
 )
 
 TESTS = Path(__file__).parents[1]
-CASES = [(name, dtype, {}) for name in OWN_RULE for dtype in DTYPES]
-CASES += [(name, torch.bfloat16, {"fused": False}) for name in OWN_RULE]
+CASES = [(name, dtype, {}) for name in WITH_LION_K for dtype in DTYPES]
+CASES += [(name, torch.bfloat16, {"fused": False}) for name in WITH_LION_K]
 CASES += [("ROBN", torch.float32, {"basis": basis}) for basis in ("gaussian", "haar")]
 CASES += [("OAM", torch.float32, {"warmup_steps": 8, "attention_momentum": 0.9})]
 CASES += [("Muon", torch.float32, {"capturable": True})]
@@ -92,6 +94,11 @@ def test_format_1_still_loads_and_continues(name):
     torch.testing.assert_close(model.state_dict(), fixture["weights_two_steps_later"])
 
 
+def test_a_config_librarys_list_is_saved_as_a_tuple():
+    (group,) = rankone.Lion(Net(), betas=UserList([0.5, 0.75])).state_dict()["param_groups"]
+    assert type(group["betas"]) is tuple
+
+
 def test_numpy_settings_are_saved_as_plain_data():
     group = {"params": Net().qkv, "split": np.array([8, 8, 8]), "lr": np.float64(0.5)}
     settings = {"momentum": np.float32(0.5), "adamw": {"betas": np.array([0.5, 0.75])}}
@@ -102,7 +109,7 @@ def test_numpy_settings_are_saved_as_plain_data():
     assert_same_state_dict(torch.load(file, weights_only=True), optimizer.state_dict())
 
 
-@every_optimizer
+@with_lion_k
 def test_loading_copies_and_leaves_the_checkpoint_alone(name):
     _, source = trained(name, 2)
     state_dict, before = source.state_dict(), copy.deepcopy(source.state_dict())
@@ -112,7 +119,7 @@ def test_loading_copies_and_leaves_the_checkpoint_alone(name):
     assert_same_state_dict(state_dict, before)
 
 
-@every_optimizer
+@with_lion_k
 def test_state_follows_the_weights_device_and_dtype(name, device):
     _, source = trained(name, 2)
     model, optimizer = trained(name, 0, torch.float64, device, fused=False)
@@ -165,7 +172,7 @@ BAD_CHECKPOINTS = {
 }
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("message", BAD_CHECKPOINTS)
 def test_a_bad_checkpoint_is_refused_and_changes_nothing(name, message):
     _, optimizer = trained(name, 2)
@@ -175,7 +182,7 @@ def test_a_bad_checkpoint_is_refused_and_changes_nothing(name, message):
     assert_same_state_dict(optimizer.state_dict(), before)
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("flatten", [False, True])
 def test_torchs_distributed_checkpoint_resumes(name, flatten, tmp_path):
@@ -195,7 +202,7 @@ def test_torchs_distributed_checkpoint_resumes(name, flatten, tmp_path):
     assert_same_weights(twin, model)
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("capturable", [False, True])
 def test_the_step_that_only_creates_state_leaves_no_trace(name, capturable, device):
     model, optimizer = trained(name, 0, torch.bfloat16, device, capturable=capturable)

@@ -11,10 +11,10 @@ from optim_cases import (
     assert_same_weights,
     build,
     build_on_own_rule,
-    every_optimizer,
     randn,
     set_grads,
     weight,
+    with_lion_k,
 )
 
 
@@ -37,7 +37,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("capturable", [False, True])
 def test_a_compiled_step_is_the_eager_one_and_never_recompiles(name, capturable, device):
     def train(wrap):
@@ -54,7 +54,7 @@ def test_a_compiled_step_is_the_eager_one_and_never_recompiles(name, capturable,
     assert_equal(train(lambda step: torch.compile(step, backend="eager")), train(lambda step: step))
 
 
-@every_optimizer
+@with_lion_k
 def test_a_compiled_model_trains_as_the_plain_one(name, device):
     model, twin, counter = Net(device=device), Net(device=device), CompileCounter()
     tokens = torch.arange(11, device=device)

@@ -9,7 +9,7 @@ import torch
 import rankone
 from optim_cases import (
     DTYPES,
-    OWN_RULE,
+    WITH_LION_K,
     Net,
     adam_rule,
     assert_equal,
@@ -18,16 +18,16 @@ from optim_cases import (
     build,
     build_on_own_rule,
     clones,
-    every_optimizer,
     randn,
     rules,
     run,
     set_grads,
     weight,
     with_grad,
+    with_lion_k,
 )
 
-pytestmark = every_optimizer
+pytestmark = with_lion_k
 
 
 def test_trains_a_model(name, device, fused):
@@ -43,7 +43,7 @@ def test_trains_a_model(name, device, fused):
 
 
 def test_groups_keep_their_order_and_settings(name):
-    first, second, rule = weight((4, 6)), weight((4, 6)), OWN_RULE[name]
+    first, second, rule = weight((4, 6)), weight((4, 6)), WITH_LION_K[name]
     groups = [
         {"params": first, "rule": adam_rule(name), "lr": 0.25, "weight_decay": 0.5, "tag": "a"},
         {"params": [second], "rule": rule, "lr_ratio": 0.5, "maximize": True},
@@ -72,7 +72,7 @@ def test_an_added_group_equals_one_given_at_the_start(name, device):
     def train(is_added_later):
         params = [weight((4, 6), seed, device=device) for seed in range(2)]
         named = {"params": [("q_proj.weight", params[0])]}
-        bare = {"params": params[1], "rule": OWN_RULE[name], "lr": 0.03}
+        bare = {"params": params[1], "rule": WITH_LION_K[name], "lr": 0.03}
         optimizer = build(name, [named] if is_added_later else [named, bare])
         run(optimizer, params[:1], 2)
         if is_added_later:
@@ -164,18 +164,18 @@ def test_repr_shows_the_settings(name):
     text = repr(build(name, Net(), lr=0.125))
     assert text.startswith(name)
     assert "lr: 0.125" in text
-    assert f"rule: {OWN_RULE[name]}" in text
+    assert f"rule: {WITH_LION_K[name]}" in text
 
 
 def test_state_has_torchs_names_and_at_least_float32(name, device):
     matrix, vector = (weight(shape, 0, torch.bfloat16, device) for shape in [(4, 6), (4,)])
     groups = [
-        {"params": matrix, "rule": OWN_RULE[name]},
+        {"params": matrix, "rule": WITH_LION_K[name]},
         {"params": vector, "rule": adam_rule(name)},
     ]
     optimizer = build(name, groups)
     run(optimizer, [matrix, vector], 3)
-    momentum = "exp_avg" if name == "Lion" else "momentum_buffer"
+    momentum = "exp_avg" if name.startswith("Lion") else "momentum_buffer"
     assert optimizer.state[matrix].keys() == {"step", momentum}
     assert optimizer.state[vector].keys() == {"step", "exp_avg", "exp_avg_sq"}
     assert optimizer.state[matrix][momentum].dtype == torch.float32
@@ -208,7 +208,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("grad_layout", ["contiguous", "transposed"])
 def test_memory_layout_changes_nothing(name, weight_layout, grad_layout, device, fused):
     value, grad = (randn((6, 10), seed, torch.float64, device) for seed in range(2))
-    for rule in (OWN_RULE[name], adam_rule(name)):
+    for rule in (WITH_LION_K[name], adam_rule(name)):
         expected = with_grad(value, grad)
         actual = torch.nn.Parameter(LAYOUTS[weight_layout](value))
         actual.grad, strides = LAYOUTS[grad_layout](grad), actual.stride()
@@ -255,6 +255,6 @@ def test_a_subclass_shares_its_parents_checkpoints(name):
     class Custom(getattr(rankone, name)):
         pass
 
-    optimizer = Custom(Net())
+    optimizer = Custom(Net(), *([rankone.potentials.RotatedL1()] if name == "LionK" else []))
     optimizer.load_state_dict(build(name, Net(), lr=0.5).state_dict())
     assert optimizer.param_groups[0]["lr"] == 0.5

@@ -1,7 +1,12 @@
 """Gradients and weights at the edges of floating point."""
 
 import copy
+import itertools
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +14,7 @@ import torch
 import rankone
 from optim_cases import (
     DTYPES,
-    OWN_RULE,
+    WITH_LION_K,
     Net,
     adam_rule,
     assert_equal,
@@ -18,12 +23,12 @@ from optim_cases import (
     build,
     build_on_own_rule,
     clones,
-    every_optimizer,
     randn,
     run,
     set_grads,
     weight,
     with_grad,
+    with_lion_k,
 )
 
 
@@ -35,7 +40,7 @@ def update(name, grad, group=None, **settings):
     return param.detach()
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("scale", [1e-10, 1e30])
 @pytest.mark.parametrize("shape", [(24, 16), (16, 80)])
 def test_the_gradients_scale_does_not_matter(name, scale, shape, device, fused):
@@ -47,13 +52,13 @@ def test_the_gradients_scale_does_not_matter(name, scale, shape, device, fused):
     assert (actual - expected).norm() <= 1e-4 * expected.norm()
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("zeroed", [slice(None), 1], ids=["all", "one expert"])
 @pytest.mark.parametrize("uses_adam", [False, True])
 def test_only_decay_acts_on_a_zero_gradient(name, zeroed, uses_adam, device, fused):
     value, grad = (randn((3, 4, 6), seed, device=device) for seed in range(2))
     grad[zeroed] = 0
-    param, rule = with_grad(value, grad), adam_rule(name) if uses_adam else OWN_RULE[name]
+    param, rule = with_grad(value, grad), adam_rule(name) if uses_adam else WITH_LION_K[name]
     group = {"rule": rule, "layout": "stack"}
     optimizer = build_on_own_rule(name, [param], group, lr=0.001, weight_decay=10, fused=fused)
     optimizer.step()
@@ -70,7 +75,7 @@ def test_only_decay_acts_on_a_zero_block(device, fused):
     assert moved[4:].abs().min() > 0
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_nan_shows_in_its_matrix_and_no_other(name, dtype, device, fused):
     def step(with_nan):
@@ -88,7 +93,7 @@ def test_nan_shows_in_its_matrix_and_no_other(name, dtype, device, fused):
             assert_equal(actual, clean)
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("settings", [{}, {"fused": True}, {"fused": False, "capturable": True}])
 def test_an_overflow_under_grad_scaler_leaves_no_trace(name, settings, device):
     def train(overflows):
@@ -110,7 +115,7 @@ def test_an_overflow_under_grad_scaler_leaves_no_trace(name, settings, device):
     assert_same_state_dict(optimizer.state_dict(), expected.state_dict())
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_grad_scaler_gives_the_unscaled_step(name, unscales_first, device):
     model, twin = Net(device=device), Net(device=device)
@@ -140,14 +145,14 @@ def test_small_steps_add_up_in_half_precision(dtype, device, fused):
     assert train(stochastic_rounding=False).mean() == 1
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("uses_adam", [False, True])
 def test_rounding_is_unbiased_and_seeded(name, uses_adam, device, fused):
     def train(dtype, seed=0):
         # Exact in bfloat16, and ROBN's basis keeps its seed.
         grad = randn((64, 64), device=device).bfloat16().to(dtype)
         param = with_grad(torch.ones_like(grad), grad)
-        group = {"rule": adam_rule(name) if uses_adam else OWN_RULE[name], "lr": 5e-4}
+        group = {"rule": adam_rule(name) if uses_adam else WITH_LION_K[name], "lr": 5e-4}
         optimizer = build_on_own_rule(name, [param], group, fused=fused, seed=seed)
         for _ in range(20):
             optimizer.step()
@@ -181,7 +186,7 @@ def test_the_momentum_buffer_is_not_normalized_in_place(name, dtype, device, fus
     torch.testing.assert_close(buffer, torch.full_like(buffer, 0.1))
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("maximize", [False, True])
 def test_a_step_leaves_the_gradients_alone(name, dtype, maximize, device, fused):
@@ -195,7 +200,7 @@ def test_a_step_leaves_the_gradients_alone(name, dtype, maximize, device, fused)
     assert_equal([param.grad for param in model.parameters()], before)
 
 
-@every_optimizer
+@with_lion_k
 def test_a_weight_without_a_gradient_waits(name, device, fused):
     paused, steady = (weight((4, 6), device=device) for _ in range(2))
     other = weight((4, 6), 1, device=device)
@@ -213,9 +218,18 @@ def test_a_weight_without_a_gradient_waits(name, device, fused):
     assert_equal(paused, steady)
 
 
-@pytest.mark.parametrize("name", ["Muon", "SNSU", "OAM"])
-def test_a_cpu_without_bfloat16_units_computes_in_float32(name, fused):
-    if torch.backends.cpu.get_cpu_capability() not in ("DEFAULT", "AVX2"):
-        pytest.skip("this CPU may have bfloat16 units")
-    grad = randn((32, 48))
-    assert_equal(update(name, grad, ns_dtype=None, fused=fused), update(name, grad, fused=fused))
+def assert_default_precision_is_float32():
+    grad = randn((512, 256))  # smaller blocks are float32 on every CPU
+    for name, fused in itertools.product(["Muon", "SNSU", "OAM"], [None, False]):
+        settings = {"ns_steps": 1, "fused": fused}
+        assert_equal(update(name, grad, ns_dtype=None, **settings), update(name, grad, **settings))
+
+
+def test_a_cpu_without_bfloat16_units_computes_in_float32():
+    paths = os.pathsep.join(map(str, [Path(__file__).parents[1], *sys.path]))
+    env = os.environ | {"ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": paths}
+    subprocess.run([sys.executable, __file__], check=True, env=env)
+
+
+if __name__ == "__main__":
+    assert_default_precision_is_float32()

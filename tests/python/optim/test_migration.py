@@ -98,6 +98,23 @@ def test_a_weight_that_would_change_its_rule_is_refused():
     rankone.Muon([{"params": matrices, "rule": "muon"}]).load_state_dict(saved)
 
 
+@pytest.mark.parametrize("prefix", ["", "module", "_orig_mod.module"])
+def test_saved_names_tell_weights_of_one_shape_apart(prefix):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(3)))
+    first, second, head = model.named_parameters(prefix)
+    optimizer = rankone.Muon(model)
+    with pytest.raises(ValueError, match=r"2\.weight under torch\.optim\.Muon.*another rule"):
+        optimizer.load_state_dict(torch.optim.Muon([second, head]).state_dict())
+
+    source = torch.optim.Muon([second, first])
+    run(source, model.parameters(), 1)
+    optimizer.load_state_dict(source.state_dict())
+    for _, param in (first, second):
+        assert_equal(
+            optimizer.state[param]["momentum_buffer"], source.state[param]["momentum_buffer"]
+        )
+
+
 @pytest.mark.parametrize(
     ("make_adam", "message"),
     [

@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 from optim_cases import (
     DTYPES,
-    OWN_RULE,
+    WITH_LION_K,
     Net,
     assert_same_state_dict,
     assert_same_weights,
     build,
     build_on_own_rule,
-    every_optimizer,
     randn,
     run,
     set_grads,
+    with_lion_k,
 )
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
@@ -45,7 +45,7 @@ def stored_in_order(tensor, order):
     ).copy_(tensor)
 
 
-@every_optimizer
+@with_lion_k
 @seeded
 @given(case=weights())
 def test_any_layout_on_the_fused_path_is_the_contiguous_portable_step(name, device, case):
@@ -73,7 +73,7 @@ actions = st.lists(st.integers(0, 255) | st.sampled_from(["save", "load", "resta
 
 
 @settings(seeded, max_examples=100)
-@given(name=st.sampled_from(list(OWN_RULE)), dtype=st.sampled_from(DTYPES), actions=actions)
+@given(name=st.sampled_from(list(WITH_LION_K)), dtype=st.sampled_from(DTYPES), actions=actions)
 def test_saving_and_loading_leave_only_the_steps_that_were_kept(device, name, dtype, actions):
     def step(model, optimizer, number, mask):
         set_grads(model.parameters(), number)

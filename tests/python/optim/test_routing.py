@@ -1,8 +1,11 @@
 """Which rule and settings a parameter gets, from torch's own layers, names and bare tensors."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations
 
 import rankone
@@ -70,6 +73,19 @@ def test_the_last_layer_of_a_plain_network_is_its_head():
     assert matrices(nn.ModuleDict({"fc1": nn.Linear(4, 4), "fc2": nn.Linear(4, 2)})) == {
         "fc1.weight"
     }
+
+
+def test_activation_checkpointing_and_compiled_layers_change_nothing():
+    def routes(model):
+        return [entry[1:] for entry in rankone.Muon(model).routing()]
+
+    layers = [nn.Linear(4, 4) for _ in range(3)]
+    blocks = [nn.ModuleDict({"down": layer}) for layer in layers]
+    for parts in (layers, blocks):
+        plain = nn.Sequential(*parts)
+        for wrap in (checkpoint_wrapper, functools.partial(torch.compile, backend="eager")):
+            assert routes(wrap(plain)) == routes(plain)
+            assert routes(nn.Sequential(*map(wrap, parts))) == routes(plain)
 
 
 def test_a_lone_layer_or_a_block_has_no_head():

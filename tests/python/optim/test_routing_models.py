@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import rankone
-from optim_cases import OWN_RULE, build, group_of, rules
+from optim_cases import OWN_RULE, Net, assert_equal, build, group_of, rules, run
 
 transformers = pytest.importorskip("transformers")
 timm = pytest.importorskip("timm")
@@ -124,6 +126,26 @@ def test_plain_compiled_and_under_ddp(kind, process_group):
             assert [e[1:] for e in build(name, wrapped).routing()] == [
                 e[1:] for e in build(name, model).routing()
             ]
+
+
+@pytest.mark.parametrize("name", ["Muon", "OAM"])
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_shards_swapped_in_later_as_accelerate_does(name, loads_first, process_group):
+    mesh, plain, twin = init_device_mesh("cpu", (1,)), Net(), Net()
+    optimizer, reference = build(name, plain), build(name, twin)
+    shards = {
+        param: nn.Parameter(distribute_tensor(param.detach(), mesh, [Shard(0)]))
+        for param in plain.parameters()
+    }
+    for group in optimizer.param_groups:
+        group["params"] = [shards[param] for param in group["params"]]
+    if loads_first:
+        optimizer.load_state_dict(optimizer.state_dict())
+    run(reference, twin.parameters(), 1)
+    for shard, param in zip(shards.values(), twin.parameters(), strict=True):
+        shard.grad = distribute_tensor(param.grad, mesh, [Shard(0)])
+    optimizer.step()
+    assert_equal([shard.full_tensor() for shard in shards.values()], list(twin.parameters()))
 
 
 @pytest.mark.parametrize("kind", MODELS)

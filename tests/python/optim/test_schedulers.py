@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 
 import rankone
 from optim_cases import (
-    OWN_RULE,
+    WITH_LION_K,
     Net,
     adam_rule,
     assert_equal,
@@ -14,12 +14,12 @@ from optim_cases import (
     build,
     build_on_own_rule,
     clones,
-    every_optimizer,
     group_of,
     routing_optimizers,
     run,
     set_grads,
     weight,
+    with_lion_k,
 )
 
 CYCLES = {
@@ -41,7 +41,7 @@ def write_half_lr(optimizer):
         group["lr"] = 0.005
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize(
     ("factor", "prepare"),
     [
@@ -59,14 +59,14 @@ def test_every_kind_of_step_scales_alike(name, factor, prepare, device, fused):
     )
 
 
-@every_optimizer
+@with_lion_k
 @pytest.mark.parametrize("cycle", CYCLES)
 @pytest.mark.parametrize("is_a_part", [False, True])
 def test_adams_momentum_cycles(name, cycle, is_a_part):
     param, expected = (weight((8, 4), dtype=torch.float64) for _ in range(2))
     group = {"rule": adam_rule(name), "lr": 0.01, "weight_decay": 0.1}
     if is_a_part:
-        group |= {"rule": (OWN_RULE[name], adam_rule(name)), "split": (4, 4)}
+        group |= {"rule": (WITH_LION_K[name], adam_rule(name)), "split": (4, 4)}
     settings = {"bias_correction": True, "max_grad_norm": None} if name == "OAM" else {}
     ours = build_on_own_rule(name, [param], group, **settings)
     torchs = torch.optim.AdamW([expected], weight_decay=0.1)
@@ -100,6 +100,17 @@ def test_the_matrix_rules_momentum_cycles(name, cycle):
 
 
 @routing_optimizers
+def test_a_loop_that_warms_up_momentum_leaves_adamws_betas(name):
+    model, twin = Net(), Net()
+    optimizer = build(name, model)
+    for group in optimizer.param_groups:
+        group["momentum"] = 0.5
+    run(optimizer, model.parameters(), 3)
+    run(build(name, twin, momentum=0.5), twin.parameters(), 3)
+    assert_same_weights(model, twin)
+
+
+@routing_optimizers
 @pytest.mark.parametrize(
     ("lr", "adamw", "rate"),
     [(0.02, None, 1e-3), (2e-4, None, 2e-4), (0.02, {"lr": 3e-4}, 3e-4), (0, {"lr": 3e-4}, 3e-4)],
@@ -120,14 +131,14 @@ def test_oam_with_a_main_lr_of_zero_moves_only_query_and_key():
     assert_equal(model.up.weight, before.up.weight)
 
 
-@every_optimizer
+@with_lion_k
 def test_a_tensor_lr_is_read_at_each_step(name, device):
     lr = torch.tensor(0.01, dtype=torch.float64)
     actual = first_update(name, lambda _: lr.fill_(0.005), device, lr=lr)
     assert_equal(actual, first_update(name, write_half_lr, device))
 
 
-@every_optimizer
+@with_lion_k
 def test_a_capturable_lr_stays_one_tensor(name, device):
     model = Net(device=device)
     optimizer = build(name, model, capturable=True)
@@ -151,6 +162,15 @@ def test_a_capturable_lr_stays_one_tensor(name, device):
     assert_rates_are(0.125)
 
 
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_plateau_lowers_each_groups_rate_once(capturable):
+    optimizer = rankone.Muon(Net(), lr=0.5, capturable=capturable)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    scheduler.step(1.0)
+    scheduler.step(1.0)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.25] * 3
+
+
 def test_loading_different_rates_parts_a_shared_tensor():
     first, second, lr = weight((2, 2)), weight((2, 2)), torch.tensor(0.5)
     optimizer = rankone.Muon([{"params": first}, {"params": second}], lr=lr, capturable=True)
@@ -160,7 +180,7 @@ def test_loading_different_rates_parts_a_shared_tensor():
     assert [group["lr"] for group in optimizer.param_groups] == [0.25, 0.125]
 
 
-@every_optimizer
+@with_lion_k
 def test_a_captured_graph_follows_the_learning_rate(name, device):
     if device.type != "cuda":
         pytest.skip("graph capture needs CUDA")
