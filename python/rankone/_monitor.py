@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -45,8 +46,8 @@ class Monitor:
                 f"Monitor follows one of rankone's optimizers, but got {type(optimizer).__name__}; "
                 "if that is a wrapper, pass the optimizer inside it"
             )
-        params = (param for group in optimizer.param_groups for param in group["params"])
-        for name, param in zip(_engine.all_names(optimizer.param_groups), params, strict=True):
+        names = _engine.all_names(optimizer.param_groups)
+        for name, param in zip(names, _params(optimizer), strict=True):
             if _shards.is_dtensor(param):
                 raise ValueError(f"Monitor needs whole weights, but {name} is a DTensor")
         _check_count("every", every)
@@ -137,6 +138,8 @@ class Monitor:
 
     def _count_step(self) -> bool:
         """Whether to observe this step. Between observed steps nothing is read from a device."""
+        if all(param.grad is None for param in _params(self._optimizer)):
+            return False
         # GradScaler sets this for the length of a step, which does nothing if it is not zero.
         overflow = getattr(self._optimizer, "found_inf", None)
         if self._steps == 0:
@@ -155,8 +158,7 @@ class Monitor:
 
     def _own_random_state(self) -> Any:
         """A potential of the user's may draw from torch's generators."""
-        params = (param for group in self._optimizer.param_groups for param in group["params"])
-        devices = {param.get_device() for param in params if param.is_cuda}
+        devices = {param.get_device() for param in _params(self._optimizer) if param.is_cuda}
         return torch.random.fork_rng(devices, device_type="cuda")
 
 
@@ -181,6 +183,10 @@ class _RunningMean:
         if self.count < 2:
             return math.nan
         return math.sqrt(self._squares / (self.count - 1) / self.count)
+
+
+def _params(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
 
 
 def _check_count(name: str, value: Any) -> None:

@@ -60,7 +60,7 @@ class Potential:
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
         """K(m). By default ⟨subgradient(m), m⟩, which holds for any norm."""
-        return (_ask(self, "subgradient", m, step, index, block) * m).sum()
+        return (_ask(self, "subgradient", m.clone(), step, index, block) * m).sum()
 
     def dual_norm(
         self, y: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
@@ -133,10 +133,15 @@ def _defines(potential: Potential, method: str) -> bool:
 def _answer_engine(
     potential: Potential, method: str, m: torch.Tensor, *draw: Any
 ) -> torch.Tensor | None:
-    if method == "dual_norm" and not _defines(potential, method):
+    if method == "directions":
+        return _ask(potential, method, m.contiguous(), *draw)
+    try:
+        # The monitor goes on using its matrix, whatever the method does to it.
+        return _ask(potential, method, m.clone(memory_format=torch.contiguous_format), *draw)
+    except NotImplementedError:
+        if method != "dual_norm":
+            raise
         return None
-    # The monitor goes on using its matrix, whatever the method does to it.
-    return _ask(potential, method, m if method == "directions" else m.clone(), *draw)
 
 
 def _ask(potential: Potential, method: str, m: torch.Tensor, *draw: Any) -> torch.Tensor:
@@ -151,6 +156,8 @@ def _ask(potential: Potential, method: str, m: torch.Tensor, *draw: Any) -> torc
         raise TypeError(
             f"{potential.name}.{method} must return a tensor, but returned {type(result).__name__}"
         )
+    if result.is_complex():
+        raise TypeError(f"{potential.name}.{method} must be real, but returned {result.dtype}")
     shape = () if is_scalar else tuple(m.shape)
     if result.shape != shape:
         raise ValueError(

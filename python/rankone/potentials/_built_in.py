@@ -8,17 +8,21 @@ from typing import ClassVar
 import torch
 
 from rankone._binary import _C
-from rankone._functions import Coefficients
+from rankone._functions import Coefficients, check_tensor
+from rankone._groups import plain
 from rankone.potentials._base import Decomposition, Potential, draws_for
 
 
-def _draw(step: int, index: int, block: int) -> tuple[int, int, int]:
+def _checked(
+    method: str, m: torch.Tensor, step: int, index: int, block: int
+) -> tuple[torch.Tensor, tuple[int, int, int]]:
+    check_tensor(method, m)
     for name, given in (("step", step), ("index", index), ("block", block)):
         if not hasattr(given, "__index__"):
             raise TypeError(f"{name} must be an integer, but got {given!r}")
         if not 0 <= operator.index(given) < 2**62:
             raise ValueError(f"{name} must be at least 0 and below 2**62, but got {given}")
-    return int(step), int(index), int(block)
+    return m, (int(step), int(index), int(block))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,27 +47,29 @@ class _BuiltIn(Potential):
     def value(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        return self._native().value(m, _draw(step, index, block))
+        return self._native().value(*_checked("value", m, step, index, block))
 
     def subgradient(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        return self._native().subgradient(m, _draw(step, index, block))
+        return self._native().subgradient(*_checked("subgradient", m, step, index, block))
 
     def dual_norm(
         self, y: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        return self._native().dual_norm(y, _draw(step, index, block))
+        return self._native().dual_norm(*_checked("dual_norm", y, step, index, block))
 
     def decompose(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> Decomposition:
-        return Decomposition(*self._native().decompose(m, _draw(step, index, block)))
+        return Decomposition(
+            *self._native().decompose(*_checked("decompose", m, step, index, block))
+        )
 
     def direction(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        return self._native().direction(m, _draw(step, index, block))
+        return self._native().direction(*_checked("direction", m, step, index, block))
 
     def directions(
         self,
@@ -73,6 +79,7 @@ class _BuiltIn(Potential):
         index: Sequence[int] | int = 0,
         block: Sequence[int] | int = 0,
     ) -> torch.Tensor:
+        check_tensor("directions", batch)
         return self._native().directions(batch, *draws_for(batch, step, index, block))
 
 
@@ -105,6 +112,11 @@ class _NewtonSchulz(_BuiltIn):
     eps: float = 1e-15
     ns_dtype: torch.dtype | None = None
     fused: bool | None = None
+
+    def __post_init__(self) -> None:
+        # A list would leave the potential open to change, and without a hash.
+        object.__setattr__(self, "ns_coefficients", plain(self.ns_coefficients))
+        super().__post_init__()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +157,7 @@ class RowNorm(_BuiltIn):
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
         """A for a matrix like `m`. It turns the rows, or the columns if there are more of those."""
-        (a,) = self._native().bases(m, _draw(step, index, block))
+        (a,) = self._native().bases(*_checked("draw_basis", m, step, index, block))
         return a
 
 
@@ -164,5 +176,5 @@ class RotatedL1(_BuiltIn):
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """U and V for a matrix like `m`."""
-        u, v = self._native().bases(m, _draw(step, index, block))
+        u, v = self._native().bases(*_checked("draw_basis", m, step, index, block))
         return u, v

@@ -146,6 +146,7 @@ def fail(m):
         (fail, OwnError, "from the potential"),
         (lambda m: m.T, ValueError, r"Scripted.subgradient.*\(8, 24\).*\(24, 8\)"),
         (lambda m: m[0], ValueError, r"\(8, 24\).*\(24,\)"),
+        (lambda m: m * 1j, TypeError, "Scripted.subgradient must be real.*complex64"),
         (lambda m: None, TypeError, "Scripted.subgradient must return a tensor.*NoneType"),
     ],
 )

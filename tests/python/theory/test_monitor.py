@@ -141,6 +141,35 @@ def test_an_untidy_potential_cannot_disturb_the_run_through_the_monitor(device):
     assert all(map(math.isnan, column(monitor, "constraint"))), "it has no dual norm"
 
 
+def test_a_potential_may_flatten_and_overwrite_its_matrix():
+    class InPlace(potentials.Potential):
+        def subgradient(self, m):
+            return m.view(-1).sign_().view(m.shape)
+
+        def dual_norm(self, y):
+            raise NotImplementedError
+
+    monitors = []
+    for potential in (InPlace(), potentials.L1()):
+        x = weight((4, 6), dtype=torch.float64)
+        optimizer = rankone.LionK([{"params": x, "transposed": True}], potential, weight_decay=0.1)
+        monitors.append(rankone.Monitor(optimizer))
+        run(optimizer, [x], 2)
+    ours, expected = (monitor.records[-1] for monitor in monitors)
+    assert math.isnan(ours["constraint"])
+    assert_matches(ours, {key: expected[key] for key in QUANTITIES if key != "constraint"})
+
+
+def test_a_step_without_gradients_is_not_counted():
+    x, optimizer = lion_k(gaussian((4, 3), 0), potentials.L1())
+    monitor = rankone.Monitor(optimizer)
+    for _ in range(2):
+        run(optimizer, [x], 1)
+        optimizer.zero_grad()
+        optimizer.step()
+    assert column(monitor, "step") == [1, 2]
+
+
 def test_skipped_steps_ask_nothing_of_the_potential():
     asked = set()
 

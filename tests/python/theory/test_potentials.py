@@ -120,6 +120,11 @@ def test_potentials_can_be_copied(potential):
         assert torch.equal(twin.direction(m, step=3), potential.direction(m, step=3))
 
 
+def test_a_list_of_coefficients_leaves_a_potential_immutable():
+    listed = potentials.Nuclear(ns_coefficients=[[1.5, -0.5, 0.0]])
+    assert listed in {potentials.Nuclear(ns_coefficients=((1.5, -0.5, 0.0),))}
+
+
 @for_each([potentials.L1(), potentials.RotatedL1()])
 @pytest.mark.parametrize("shape", [(323, 323), (1, 8192), (10**5, 10**5)])
 def test_a_full_system_past_its_limit_is_refused(potential, shape):
@@ -135,6 +140,8 @@ def test_bad_input_is_refused(potential, method):
         call(torch.ones(2, 3, 4))
     with pytest.raises(ValueError, match=r"\[0, 3\]"):
         call(torch.ones(0, 3))
+    with pytest.raises(TypeError, match=f"{method} needs a tensor, but got list"):
+        call([[1.0]])
     with pytest.raises(TypeError, match="BFloat16"):
         call(torch.ones(2, 3, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match=r"block must be at least 0.*-1"):
