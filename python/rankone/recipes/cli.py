@@ -1,12 +1,13 @@
 """The command line. Each command imports its libraries only once it is chosen."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankone.recipes.errors import RecipeError
+from rankone.recipes.errors import RecipeError, first_line
 from rankone.recipes.presets import PRESET_NAMES, resolve
 from rankone.recipes.settings import OPTIMIZERS, SETTINGS_OF_TASK, flatten, split_assignment
 
@@ -31,6 +32,9 @@ _SETTING_FLAGS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file name that the terminal's encoding cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
         _check_launch(args)
@@ -44,6 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch has no class of its own for this.
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        return _fail(
+            f"out of memory; choose a smaller model, batch or data set: {first_line(error)}"
+        )
     except KeyboardInterrupt:
         hint = "" if "bench" in argv[:1] else "; add --resume to continue"
         return _fail(f"interrupted{hint}", status=130)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from rankone.recipes import storage
 from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.settings import SETTINGS_OF_TASK, Settings, differences
+from rankone.recipes.settings import Settings, differences, restore
 
 Record = dict[str, Any]
 
@@ -31,8 +31,8 @@ class RunFolder:
             return None
         values = storage.read_json(self._settings)
         try:
-            return SETTINGS_OF_TASK[values["task"]](**values)
-        except (KeyError, TypeError) as error:
+            return restore(values)
+        except (RecipeError, TypeError) as error:
             raise RecipeError(f"{self._settings}: is not a run's settings: {error}") from error
 
     def summary(self) -> Record | None:
@@ -69,7 +69,7 @@ class RunFolder:
         """The records of steps 0 to `through`."""
         with self._metrics.open(encoding="utf-8") as file:
             try:
-                return [json.loads(file.readline()) for _ in range(through + 1)]
+                return [_read_record(file.readline(), step) for step in range(through + 1)]
             except ValueError as error:
                 raise RecipeError(f"{self._metrics}: is damaged before step {through}") from error
 
@@ -81,15 +81,28 @@ class RunFolder:
         if not self._checkpoint.exists():
             return None
         try:
+            # torch writes checksums but does not read them.
+            with zipfile.ZipFile(self._checkpoint) as archive:
+                if part := archive.testzip():
+                    raise zipfile.BadZipFile(f"wrong checksum in {part}")
             state = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
-            raise RecipeError(f"{self._checkpoint}: is damaged: {first_line(error)}") from error
+        except Exception as error:  # Unzipping and unpickling raise errors of every kind.
+            raise RecipeError(
+                f"{self._checkpoint}: is damaged or unreadable: {first_line(error)}"
+            ) from error
         return storage.check_format(state, self._checkpoint)
 
     def finish(self, summary: Record) -> None:
         storage.write_json(self._summary, summary)
         if not self.keep_weights:
             self._checkpoint.unlink(missing_ok=True)
+
+
+def _read_record(line: str, step: int) -> Record:
+    record = json.loads(line)
+    if not isinstance(record, dict) or record.get("step") != step:
+        raise ValueError(line)
+    return record
 
 
 class History:

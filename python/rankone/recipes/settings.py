@@ -15,6 +15,10 @@ OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "snsu", "robn", "oam")
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
+# Far past any real run, so that a slip cannot slowly fill the memory or the process table.
+MAX_WORKERS = 1024
+_MAX_LAYERS = 10_000
+_MAX_SIZE = 2**24
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ _FLAG = _Kind(
 )
 
 
-def _setting(kind: _Kind, default: Any = dataclasses.MISSING) -> Any:
-    metadata = {"kind": kind, "optional": default is None}
+def _setting(kind: _Kind, default: Any = dataclasses.MISSING, *, most: int | None = None) -> Any:
+    metadata = {"kind": kind, "optional": default is None, "most": most}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -60,8 +64,8 @@ class Settings:
     data: str | None = _setting(_PATH, None)
     seed: int = _setting(_WHOLE, 0)
     steps: int | None = _setting(_COUNT, None)
-    epochs: float | None = _setting(_POSITIVE, None)
-    batch_size: int = _setting(_COUNT)
+    epochs: float | None = _setting(_POSITIVE, None, most=_MAX_SIZE)
+    batch_size: int = _setting(_COUNT, most=_MAX_SIZE)
     micro_batch_size: int | None = _setting(_COUNT, None)
     schedule: str = _setting(_one_of("cosine", "linear", "constant"), "cosine")
     warmup: float = _setting(_SHARE, 0.1)
@@ -72,11 +76,11 @@ class Settings:
     eval_samples: int | None = _setting(_COUNT, None)
     evaluations: int = _setting(_COUNT, 8)
     monitor_every: int = _setting(_WHOLE, 0)
-    width: int = _setting(_COUNT)
-    layers: int = _setting(_COUNT)
+    width: int = _setting(_COUNT, most=_MAX_SIZE)
+    layers: int = _setting(_COUNT, most=_MAX_LAYERS)
     device: str = _setting(_TEXT, "auto")
-    threads: int | None = _setting(_COUNT, None)
-    workers: int = _setting(_WHOLE, 0)
+    threads: int | None = _setting(_COUNT, None, most=MAX_WORKERS)
+    workers: int = _setting(_WHOLE, 0, most=MAX_WORKERS)
     checkpoint_seconds: float = _setting(_AMOUNT, 10.0)
 
     @property
@@ -88,7 +92,7 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class TransformerSettings(Settings):
     heads: int = _setting(_COUNT)
-    ffn_width: int = _setting(_COUNT)
+    ffn_width: int = _setting(_COUNT, most=_MAX_SIZE)
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -97,10 +101,10 @@ class TransformerSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageSettings(TransformerSettings):
-    context: int = _setting(_COUNT)
+    context: int = _setting(_COUNT, most=_MAX_SIZE)
     learned_positions: bool = _setting(_FLAG, False)
     tokenizer: str = _setting(_TEXT, "bytes")
-    min_vocabulary: int = _setting(_WHOLE, 0)
+    min_vocabulary: int = _setting(_WHOLE, 0, most=_MAX_SIZE)
     text_column: str = _setting(_TEXT, "text")
     encoding: str = _setting(_TEXT, "utf-8-sig")
     corpus_tokens: int | None = _setting(_COUNT, None)
@@ -115,8 +119,8 @@ class LanguageSettings(TransformerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSettings(TransformerSettings):
-    image_size: int | None = _setting(_COUNT, None)
-    patch_size: int | None = _setting(_COUNT, None)
+    image_size: int | None = _setting(_COUNT, None, most=2**14)
+    patch_size: int | None = _setting(_COUNT, None, most=2**14)
     rgb: bool = _setting(_FLAG, False)
     augment: bool = _setting(_FLAG, False)
     mixup: float = _setting(_AMOUNT, 0.0)
@@ -128,7 +132,7 @@ class VisionSettings(TransformerSettings):
 @dataclass(frozen=True, kw_only=True)
 class PerceptronSettings(Settings):
     samples: int = _setting(_COUNT)
-    features: int = _setting(_COUNT)
+    features: int = _setting(_COUNT, most=_MAX_SIZE)
     informative: int = _setting(_COUNT)
     classes: int = _setting(_COUNT, 15)
 
@@ -171,7 +175,7 @@ def override(settings: S, overrides: Mapping[str, str]) -> S:
         if name != key and name != "lr":
             options[name] = _parse_option(key, text)
         else:
-            changes[name] = _parse_setting(settings, name, text)
+            changes[name] = _parse_setting(settings.task, name, text)
     if changes.get("steps") and changes.get("epochs"):
         raise RecipeError(f"give steps ({changes['steps']}) or epochs ({changes['epochs']})")
     for given, other in (("steps", "epochs"), ("epochs", "steps")):
@@ -181,6 +185,19 @@ def override(settings: S, overrides: Mapping[str, str]) -> S:
     if not (settings.steps or settings.epochs):
         raise RecipeError("steps and epochs cannot both be none")
     return settings
+
+
+def restore(values: Mapping[str, Any]) -> Settings:
+    """Settings from a file, which must pass the checks of the command line."""
+    task = values.get("task")
+    if task not in SETTINGS_OF_TASK:
+        raise RecipeError(f"task must be one of {', '.join(SETTINGS_OF_TASK)}, got {task!r}")
+    checked = {
+        name: _parse_setting(task, name, str(values[name]))
+        for name in _settable(task)
+        if name in values
+    }
+    return SETTINGS_OF_TASK[task](**{**values, **checked})
 
 
 def differences(saved: Settings, wanted: Settings) -> list[str]:
@@ -200,8 +217,13 @@ def flatten(settings: Settings) -> dict[str, Any]:
     return values | {OPTIMIZER_PREFIX + key: value for key, value in options.items()}
 
 
-def _parse_setting(settings: Settings, name: str, text: str) -> Any:
-    known = {field.name: field.metadata for field in dataclasses.fields(settings) if field.metadata}
+def _settable(task: str) -> dict[str, Mapping[str, Any]]:
+    fields = dataclasses.fields(SETTINGS_OF_TASK[task])
+    return {field.name: field.metadata for field in fields if field.metadata}
+
+
+def _parse_setting(task: str, name: str, text: str) -> Any:
+    known = _settable(task)
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
         hint = (
@@ -209,12 +231,14 @@ def _parse_setting(settings: Settings, name: str, text: str) -> Any:
             if close
             else f"--show-settings lists them, and the optimizer's go as {OPTIMIZER_PREFIX}{name}"
         )
-        raise RecipeError(f"{settings.task} has no setting {name!r}; {hint}")
+        raise RecipeError(f"{task} has no setting {name!r}; {hint}")
     if known[name]["optional"] and text.lower() == "none":
         return None
     kind: _Kind = known[name]["kind"]
     try:
         value = kind.parse(text)
+        if (most := known[name]["most"]) and value > most:
+            raise RecipeError(f"{name} must be at most {most:,}, got {text!r}")
         if kind.accepts(value):
             return value
     except ValueError:
@@ -239,7 +263,7 @@ def _parse_option(key: str, text: str) -> Any:
 
     try:
         return plain(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, OverflowError):
         raise RecipeError(
             f"{key} must be a number, a name or a list of numbers, got {text!r}"
         ) from None

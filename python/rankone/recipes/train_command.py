@@ -43,6 +43,8 @@ def run_training(
             named = dataclasses.replace(saved, optimizer=name, preset=preset or saved.preset)
             settings = override(named, {**overrides, **own_overrides})
         team.from_leader(lambda: folder.check_usable(settings, resume=resume))
+        if resume and saved is None:
+            console.print(f"Nothing to resume in {folder.path}; starting a new run.")
         summary = team.from_leader(folder.summary)
         if summary is None:
             summary = _train_with_progress(settings, folder, cache, console, team)

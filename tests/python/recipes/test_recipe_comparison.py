@@ -1,5 +1,7 @@
 import base64
+import json
 import re
+import shutil
 import statistics
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -161,6 +163,26 @@ def test_resume_can_widen_the_search(tmp_path, monkeypatch):
     assert len(steps_taken) == 6 * 6
 
 
+def test_a_wider_search_keeps_the_seeds_of_an_unchanged_best_rate(tmp_path, monkeypatch):
+    steps_taken = press_ctrl_c(monkeypatch, during_step=None)
+    # Of two timid rates the higher wins, and the third rate lies below both.
+    compare("mlp", tmp_path, "--optimizers", "lion", "--rates", 2, "--seeds", 3)
+    before = entries(tmp_path)["lion"]
+    assert compare("mlp", tmp_path, "--rates", 3, "--resume") == 0
+    assert entries(tmp_path)["lion"]["runs"] == before["runs"]
+    assert len(steps_taken) == (3 + 2) * 6
+
+
+@pytest.mark.parametrize(
+    "change", [{"seeds": 2.0}, {"preset": "Paper"}, {"optimizers": []}, {"jobs": None}], ids=str
+)
+def test_a_damaged_plan_is_named(change, searched, tmp_path, capsys):
+    plan = shutil.copytree(searched, tmp_path / "out") / "comparison.json"
+    plan.write_text(json.dumps(read_json(plan) | change))
+    status = compare("mlp", plan.parent, "--resume")
+    assert "comparison.json: is not a comparison's plan" in error_line(status, capsys)
+
+
 def test_parallel_runs_equal_serial_ones(searched, tmp_path):
     assert compare("mlp", tmp_path, *SEARCH, "--jobs", 2) == 0
     assert all_runs(tmp_path) == all_runs(searched)
@@ -175,7 +197,8 @@ def test_parallel_runs_equal_serial_ones(searched, tmp_path):
         (["--rates", 10**9], "--rates must be from 1 to 25"),
         (["--seeds", 0], "--seeds must be from 1"),
         (["--rate-factor", "nan"], "--rate-factor must be from"),
-        (["--jobs", 0], "--jobs must be 1 or more"),
+        (["--jobs", 0], "--jobs must be from 1"),
+        (["--jobs", 10**12], "--jobs must be from 1 to 1,024"),
     ],
 )
 def test_a_mistake_is_found_before_the_first_run(arguments, words, tmp_path, capsys):

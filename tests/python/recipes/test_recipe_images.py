@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from recipe_support import error_line, read_json, train
+from recipe_support import compare, error_line, read_json, train
 
 from rankone.recipes.data.images import load_images, read_image
+from rankone.recipes.errors import RecipeError
 from rankone.recipes.presets import resolve
 from rankone.recipes.tasks import load_task
 
@@ -65,6 +66,15 @@ def test_a_photo_is_turned_upright(tmp_path):
     assert read_image(str(tmp_path / "a.jpg")).shape == (3, 6, 4)
 
 
+def test_a_photo_with_broken_exif_is_named(tmp_path):
+    exif, file = Image.Exif(), tmp_path / "a.jpg"
+    exif[0x0112], exif[0x010F] = 6, "maker"
+    # The maker's text, under the tag of a number.
+    Image.new("RGB", (6, 4)).save(file, exif=exif.tobytes().replace(b"\x01\x0f", b"\x01\x1a"))
+    with pytest.raises(RecipeError, match=r"a\.jpg: is not a readable image"):
+        read_image(str(file))
+
+
 def test_an_imagenet_style_folder(tmp_path):
     save(tmp_path, "Train/cat/a.JPEG", "Train/dog/deep/b.png", "Train/dog/c.webp", "Val/dog/d.PNG")
     save(tmp_path, "Train/.ipynb_checkpoints/e.png", "Train/cat/._a.JPEG", "test/f.png")
@@ -80,6 +90,19 @@ def test_class_folders_alone_are_split(tmp_path):
     data = load_images(str(tmp_path), val_fraction=0.2)
     assert (len(data.train), len(data.val), data.classes) == (8, 2, 2)
     assert len({*data.train.source, *data.val.source}) == 10
+
+
+def test_splits_may_be_called_training_and_testing(tmp_path):
+    save(tmp_path, "Training/a/1.png", "Training/b/1.png", "Training/c/1.png", "Testing/b/1.png")
+    data = load_images(str(tmp_path), val_fraction=0.1)
+    assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 1, 2], [1])
+
+
+def test_a_comparisons_plot_is_not_a_class(tmp_path, monkeypatch):
+    monkeypatch.chdir(save(tmp_path, "a/1.png", "a/2.png", "b/1.png", "b/2.png"))
+    assert compare("vit", None, "--quick", "--optimizers", "lion", data=".") == 0
+    data = load_images(str(tmp_path), val_fraction=0.1)
+    assert (data.classes, data.notes) == (2, [])
 
 
 def test_training_on_a_folder_of_mixed_sizes(tmp_path):
@@ -106,6 +129,8 @@ def test_a_broken_image_gets_one_line_that_names_it(kept_bytes, workers, tmp_pat
     [
         (["a.png", "b.png"], "found 0 such folders"),
         (["cat/a.png", "cat/b.png"], "found 1 such folders"),
+        (["train/cat.1.png", "test1/1.png"], "look like splits, not classes"),
+        (["seg_train/a/1.png", "seg_test/a/1.png", "seg_pred/1.png"], "look like splits"),
         (["train/a/1.png", "train/b/1.png", "val/c/1.png"], "class 'c' has no training images"),
     ],
 )
@@ -138,6 +163,7 @@ def test_idx_files(rename, tmp_path):
         ("train-images-idx3-ubyte", b"<html>", "idx3-ubyte: is not an IDX file"),
         ("train-images-idx3-ubyte", idx(LABELS), "is not a stack of images"),
         ("train-labels-idx1-ubyte", idx(LABELS), "does not label the 7 images"),
+        ("t10k-images-idx3-ubyte", idx(np.stack([PIXELS[7:]] * 3, -1)), "has 3 channels"),
         ("k-train-images-idx3-ubyte", idx(PIXELS), "two data sets"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 import subprocess
@@ -122,9 +123,15 @@ def test_another_run_cannot_take_over_the_folder(arguments, words, interrupted, 
     assert len(metrics(interrupted)) == 4
 
 
+def change_a_weight(file):
+    weight = weights(file.parent)["0.weight"]
+    file.write_bytes(file.read_bytes().replace(weight.numpy().tobytes(), bytes(weight.nbytes)))
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
+        (change_a_weight, "wrong checksum"),
         (lambda file: file.write_bytes(file.read_bytes()[:200]), "checkpoint.pt: is damaged"),
         (lambda file: file.write_bytes(b""), "checkpoint.pt: is damaged"),
         (lambda file: torch.save({"format_version": 2}, file), "has format version 2"),
@@ -136,6 +143,39 @@ def test_another_run_cannot_take_over_the_folder(arguments, words, interrupted, 
 def test_a_damaged_run_is_refused(damage, words, interrupted, capsys):
     damage(interrupted / "checkpoint.pt")
     assert words in error_line(train("mlp", interrupted, "--resume"), capsys)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"steps": 6.5}, "steps must be a whole number"),
+        ({"schedule": "cos"}, "schedule must be one of"),
+        ({"task": "MLP"}, "task must be one of"),
+    ],
+)
+def test_saved_settings_are_checked(change, words, interrupted, capsys):
+    file = interrupted / "settings.json"
+    file.write_text(json.dumps(read_json(file) | change))
+    line = error_line(train("mlp", interrupted, "--resume"), capsys)
+    assert f"settings.json: is not a run's settings: {words}" in line
+
+
+def test_a_log_out_of_step_with_the_checkpoint_is_refused(interrupted, capsys):
+    log = interrupted / "metrics.jsonl"
+    log.write_text(log.read_text().splitlines(keepends=True)[0] + log.read_text())
+    assert "metrics.jsonl: is damaged" in error_line(train("mlp", interrupted, "--resume"), capsys)
+
+
+def test_resuming_nothing_says_so(tmp_path, capsys):
+    assert train("mlp", tmp_path / "mistyped", "--resume") == 0
+    assert "Nothing to resume" in capsys.readouterr().out
+
+
+def test_a_run_inside_its_data_folder_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("corpus.txt").write_text("some text " * 50)
+    press_ctrl_c(monkeypatch, during_step=2)
+    assert [train("lm", None, data="."), train("lm", None, "--resume", data=".")] == [130, 0]
 
 
 def test_changed_data_is_refused(tmp_path, monkeypatch, capsys):

@@ -23,6 +23,10 @@ from rankone.recipes.tasks import load_task
         ("lm", {"lr": "0,01"}, "lr must be a number above 0, got '0,01'"),
         ("lm", {"precision": "fp8"}, "precision must be one of auto, fp32, bf16, fp16"),
         ("lm", {"learned_positions": "maybe"}, "must be true or false, got 'maybe'"),
+        ("lm", {"layers": "1000000000"}, "layers must be at most 10,000"),
+        ("lm", {"workers": "100000"}, "workers must be at most 1,024"),
+        ("lm", {"epochs": "1e308"}, "epochs must be at most"),
+        ("lm", {"optimizer.momentum": "9" * 400}, "optimizer.momentum must be a number"),
         ("lm", {"data": ""}, "data must be a path"),
         ("lm", {"widht": "8"}, "did you mean width"),
         ("lm", {"momentum": "0.9"}, "optimizer.momentum"),
@@ -100,12 +104,18 @@ def test_the_schedule(schedule, after_warmup):
         ("adamw:betas=2,2", {}, "beta"),
         ("muon", {"device": "abacus"}, "device 'abacus' is not available"),
         ("muon", {"informative": 50}, "informative=50"),
+        ("muon", {"samples": 10**15}, "out of memory"),
     ],
 )
 def test_a_refused_run_leaves_nothing_behind(optimizer, settings, words, tmp_path, capsys):
     status = train("mlp", tmp_path / "run", optimizer=optimizer, **settings)
     assert words in error_line(status, capsys)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_too_large_for_memory_gets_one_line(tmp_path, capsys):
+    status = train("lm", tmp_path / "run", width=2**24, min_vocabulary=2**24)
+    assert "out of memory" in error_line(status, capsys)
 
 
 def test_show_settings_prints_what_set_takes(capsys):

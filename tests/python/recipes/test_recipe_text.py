@@ -1,5 +1,7 @@
 import gzip
+import io
 import json
+import sys
 import tracemalloc
 
 import numpy as np
@@ -85,6 +87,20 @@ def test_the_column_and_encoding_can_be_named(tmp_path):
 
 def test_half_a_surrogate_pair_is_replaced(tmp_path):
     assert read(tmp_path, {"a.jsonl": rb'{"text": "a\ud83db"}'}).tokens.tobytes() == b"a?b\0"
+
+
+def test_a_link_back_up_repeats_nothing(tmp_path):
+    write(tmp_path, {"data/a.txt": b"one", "elsewhere/b.txt": b"two"})
+    (tmp_path / "data" / "again").symlink_to(".")
+    (tmp_path / "data" / "more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "back").symlink_to(tmp_path / "data")
+    assert read(tmp_path, {}).tokens.tobytes() == b"one\0two\0"
+
+
+def test_a_name_that_the_terminal_cannot_spell(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert train("lm", tmp_path / "run", data=write(tmp_path, {"café.txt": b"text " * 20})) == 0
+    assert rb"caf\xe9.txt" in sys.stdout.buffer.getvalue()
 
 
 def test_skipped_files_are_mentioned(tmp_path):

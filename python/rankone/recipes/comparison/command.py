@@ -1,6 +1,7 @@
 """`rankone compare`."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from rankone.recipes.errors import RecipeError
 from rankone.recipes.machine import Machine
 from rankone.recipes.optimizers import build_optimizer
 from rankone.recipes.run_folder import Record
-from rankone.recipes.settings import differences
+from rankone.recipes.settings import MAX_WORKERS, differences
 from rankone.recipes.tasks import Task, load_task
 from rankone.recipes.terminal import ProgressBar, announce_data, deferred_interrupts, new_console
 from rankone.recipes.trainer import total_steps
@@ -37,8 +38,8 @@ def run_comparison(
     jobs: int,
 ) -> int:
     """`choices` holds those of the plan's fields that the command line gave."""
-    if jobs < 1:
-        raise RecipeError(f"--jobs must be 1 or more, got {jobs}")
+    if not 1 <= jobs <= MAX_WORKERS:
+        raise RecipeError(f"--jobs must be from 1 to {MAX_WORKERS:,}, got {jobs}")
     out = out or storage.numbered_folder(Path("runs", f"compare-{task_name}"), latest=resume)
     console = new_console()
     with storage.claim(out) as cache:
@@ -46,6 +47,8 @@ def run_comparison(
             plan, most_jobs = _resumed_plan(out, task_name, overrides, choices)
         else:
             plan, most_jobs = _new_plan(out, task_name, overrides, choices), 1
+            if resume:
+                console.print(f"Nothing to resume in {out}; starting a new comparison.")
         with console.status("Reading the data"):
             task = load_task(plan.shared, cache)
             _check_optimizers(plan, task)
@@ -86,9 +89,10 @@ def _resumed_plan(
     """The saved plan with any wider search, and the most runs that it had going at once."""
     saved = storage.read_json(out / _PLAN)
     try:
-        jobs = saved.pop("jobs")
+        jobs = operator.index(saved.pop("jobs"))
         before = Plan(**saved)
-    except (KeyError, TypeError) as error:
+        before.pending({})  # Uses every field.
+    except (LookupError, TypeError, AttributeError, RecipeError) as error:
         raise RecipeError(f"{out / _PLAN}: is not a comparison's plan: {error}") from error
     if task != before.task:
         raise RecipeError(f"{out}: holds a comparison on {before.task}, not {task}")

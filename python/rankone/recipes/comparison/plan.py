@@ -56,8 +56,10 @@ class Plan:
             ("--seeds", self.seeds, 1, _MAX_SEEDS),
             ("--rate-factor", self.rate_factor, _MIN_RATE_FACTOR, _MAX_RATE_FACTOR),
         ):
-            if not low <= value <= high:
-                raise RecipeError(f"{flag} must be from {low:g} to {high:g}, got {value}")
+            if not (isinstance(value, int | type(low)) and low <= value <= high):
+                raise RecipeError(f"{flag} must be from {low:g} to {high:g}, got {value!r}")
+        if not self.optimizers:
+            raise RecipeError("--optimizers names none")
         if len({name.lower() for name in self.optimizers}) < len(self.optimizers):
             raise RecipeError(f"--optimizers names one twice: {' '.join(self.optimizers)}")
 

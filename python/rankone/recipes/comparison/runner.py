@@ -28,17 +28,20 @@ def folder_of(trial: Trial, out: Path) -> RunFolder:
 def ended_runs(plan: Plan, task: Task, out: Path) -> dict[Trial, Record]:
     """The summaries already in `out`, each checked to belong to this plan and this data."""
     summaries: dict[Trial, Record] = {}
-    while True:
-        found = {}
-        for trial in plan.pending(summaries):
-            folder = folder_of(trial, out)
-            folder.check_usable(plan.settings_of(trial), resume=True)
-            if summary := folder.summary():
-                check_same_data(summary, task.data.fingerprint, folder)
-                found[trial] = summary
-        if not found:
-            return summaries
+    while found := _ended_among(plan.pending(summaries), plan, task, out):
         summaries |= found
+    return summaries
+
+
+def _ended_among(trials: list[Trial], plan: Plan, task: Task, out: Path) -> dict[Trial, Record]:
+    found = {}
+    for trial in trials:
+        folder = folder_of(trial, out)
+        folder.check_usable(plan.settings_of(trial), resume=True)
+        if summary := folder.summary():
+            check_same_data(summary, task.data.fingerprint, folder)
+            found[trial] = summary
+    return found
 
 
 @dataclasses.dataclass
@@ -97,6 +100,10 @@ class Runner:
         count = f"[{len(self.summaries)}/{self.plan.run_count}]"
         self.bar.update(len(self.summaries), _name(trial))
         self.bar.print(f"{count} {_name(trial)}: {outcome}")
+        if trial in self.plan.search(trial.optimizer):
+            # A widened search may end at the rate whose other seeds have already run.
+            repeats = self.plan.repeats(trial.optimizer, self.summaries)
+            self.summaries |= _ended_among(repeats[1:], self.plan, self.task, self.out)
 
 
 def _name(trial: Trial) -> str:

@@ -10,6 +10,12 @@ from typing import BinaryIO, cast
 
 from rankone.recipes.errors import RecipeError, first_line
 
+# What marks the folder of a run and of a comparison, and the rest of what each writes there.
+_OUTPUTS = (
+    ({"settings.json", "metrics.jsonl"}, {"summary.json", "checkpoint.pt", "tensorboard"}),
+    ({"comparison.json"}, {"results.json", "report.html", "loss.png"}),
+)
+
 
 def existing(path: str) -> Path:
     if not Path(path).exists():
@@ -18,16 +24,27 @@ def existing(path: str) -> Path:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below `folder`, sorted, apart from hidden ones and those in hidden folders."""
+    """Every file below `folder`, sorted, apart from hidden ones and rankone's own output."""
 
     def refuse(error: OSError) -> None:
         raise RecipeError(f"{error.filename}: {error.strerror}")
 
     files: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        left_out = {name for name in folders + names if name.startswith(".")}
+        for marks, rest in _OUTPUTS:
+            if marks.issubset(names):
+                left_out |= marks | rest
+        folders[:] = sorted(
+            name for name in {*folders} - left_out if not _leads_back(Path(parent, name))
+        )
+        files += (Path(parent, name) for name in sorted({*names} - left_out))
     return files
+
+
+def _leads_back(folder: Path) -> bool:
+    """Following a link to a folder above it would read the same files again and again."""
+    return folder.is_symlink() and any(map(folder.samefile, folder.parents))
 
 
 def extension(path: Path) -> str:

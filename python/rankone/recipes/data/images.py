@@ -1,6 +1,7 @@
 """Labelled images: scikit-learn's digits, an ImageNet-style folder or IDX files."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from rankone.recipes.data.order import Indices, hold_out
 from rankone.recipes.errors import RecipeError, first_line
 
 _EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif")
-_VALIDATION_FOLDERS = ("val", "valid", "validation", "test")
+_TRAINING_FOLDERS = ("train", "training")
+_VALIDATION_FOLDERS = ("val", "valid", "validation", "test", "testing")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ def load_images(path: str | None, val_fraction: float) -> ImageData:
         train = Images(*read_split(idx_files, "train", folder))
         has_val = any(split == "val" for split, _ in idx_files)
         val = Images(*read_split(idx_files, "val", folder)) if has_val else None
+        if val is not None and len(val.read(0)) != len(train.read(0)):
+            raise RecipeError(
+                f"{idx_files['val', 'images']}: has {len(val.read(0))} channels, but the "
+                f"training images have {len(train.read(0))}"
+            )
         return _split(path, train, val, val_fraction, [])
     return _load_folder(folder, files, val_fraction)
 
@@ -87,7 +94,7 @@ def read_image(path: str) -> torch.Tensor:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         pixels: torch.Tensor = pil_to_tensor(image.convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders and EXIF parser raise errors of every kind.
         raise RecipeError(f"{path}: is not a readable image: {first_line(error)}") from error
     return pixels
 
@@ -105,16 +112,24 @@ def _load_folder(folder: Path, files: list[Path], val_fraction: float) -> ImageD
     images = [file for file in files if file.suffix.lower() in _EXTENSIONS]
     depth = len(folder.parts)
     tops = {file.parts[depth].lower(): file.parts[depth] for file in images}
-    val_name = next((tops[name] for name in _VALIDATION_FOLDERS if name in tops), None)
+    train_name, val_name = (
+        next((tops[name] for name in names if name in tops), None)
+        for names in (_TRAINING_FOLDERS, _VALIDATION_FOLDERS)
+    )
 
     # With no subfolders, `train` is itself a class, beside `bus` and `car`.
-    train_split = _by_class(images, folder / tops.get("train", "train"))
+    train_split = _by_class(images, folder / train_name) if train_name else {}
     train = train_split or _by_class(images, folder)
     classes = sorted(set(train.values()))
     if len(classes) < 2:
         raise RecipeError(
             f"{folder}: needs IDX files, or images in one folder for each of two or more classes "
             f"(CLASS/a.jpg or train/CLASS/a.jpg); found {len(classes)} such folders"
+        )
+    if not train_split and _are_splits(classes):
+        raise RecipeError(
+            f"{folder}: its folders {classes} look like splits, not classes; "
+            "arrange the images as train/CLASS/a.jpg and val/CLASS/a.jpg"
         )
     val = _by_class(images, folder / val_name) if train_split and val_name else {}
     label_of = {name: label for label, name in enumerate(classes)}
@@ -129,6 +144,14 @@ def _load_folder(folder: Path, files: list[Path], val_fraction: float) -> ImageD
     skipped = [file for file in files if file not in train and file not in val]
     notes = skipped_note(skipped, folder, "not an image in a training or validation class's folder")
     return _split(str(folder), labelled(train), labelled(val) if val else None, val_fraction, notes)
+
+
+def _are_splits(names: list[str]) -> bool:
+    """True of `seg_train` and `seg_test`, but not of `bullet_train` and `test_tube` among many."""
+    words = set(re.findall("[a-z]+", " ".join(names).lower()))
+    return len(names) <= 3 and not (
+        words.isdisjoint(_TRAINING_FOLDERS) or words.isdisjoint(_VALIDATION_FOLDERS)
+    )
 
 
 def _by_class(images: list[Path], root: Path) -> dict[Path, str]:
