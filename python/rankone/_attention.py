@@ -88,7 +88,8 @@ def _is_cross_attention(weight: Weight, outputs: int, query: int) -> bool:
 
 def _repeats(weight: Weight, query: int, key: int) -> int | None:
     """How many times (query, key, value) repeats along the outputs."""
-    block, kind = weight.block, type(weight.block).__name__
+    block = weight.block
+    kind = type(block).__name__.removeprefix("FSDP")  # fully_shard renames the class
     # CodeGen shuffles its parts, and timm's layers with a `key_dim` have values of another width.
     if kind.startswith("CodeGen") or hasattr(block, "key_dim"):
         return None

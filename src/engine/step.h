@@ -71,7 +71,7 @@ struct Group {
   std::optional<double> max_grad_norm;
   bool maximize = false;
 
-  std::optional<bool> fused;  ///< Empty: our kernels where the device has them.
+  std::optional<bool> fused;  ///< Empty: our kernels on a CPU, and ATen elsewhere.
   bool stochastic_rounding = true;
   int64_t seed = 0;
 

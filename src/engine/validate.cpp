@@ -94,7 +94,8 @@ at::ScalarType state_dtype(const at::Tensor& weight) {
 bool uses_adam(const Group& group) { return std::ranges::any_of(group.rules, &Rule::is_adam); }
 
 const kernels::Backend* backend_of(const Group& group, at::Device device) {
-  if (group.fused == false) return nullptr;
+  // The CUDA kernels are opt-in, since they have been tested only on a CPU.
+  if (!group.fused.value_or(device.is_cpu())) return nullptr;
   if (group.backend != nullptr) return group.backend;
   const c10::DeviceGuard guard(device);
   return linalg::backend_for(device);

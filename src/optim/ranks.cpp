@@ -33,7 +33,8 @@ void Optimizer::check_agreement(Collectives& ranks) const {
   for (size_t position = 0; position < param_groups_.size(); ++position) {
     for (const at::Tensor& weight : param_groups_[position].params()) {
       facts.push_back(c10::str(name_of(weight, index), " at position ", index, ", ",
-                               weight.toString(), " of shape ", weight.sizes()));
+                               weight.toString(), " of shape ", weight.sizes(),
+                               weight.requires_grad() ? "" : ", frozen"));
       if (!weight.is_cpu()) device = weight.device();
       ++index;
     }

@@ -11,10 +11,12 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import rankone
 from optim_cases import Net, assert_equal, build, every_optimizer
 from rank_cases import Run, assert_ranks_identical, assert_same_updates, mesh_of, options_of, whole
 
@@ -209,3 +211,19 @@ def check_whole_state():
     _, fresh = start_model("Muon", "alone")
     fresh.optimizer.load_state_dict(shared.optimizer.state_dict())
     assert_equal(fresh.optimizer.state_dict()["state"], expected)
+
+
+def test_oam_knows_an_attention_layer_that_was_sharded_on_its_own(world):
+    world(2).run(check_interleaved_heads)
+
+
+def check_interleaved_heads():
+    class GPTNeoXAttention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.num_heads = 2
+            self.query_key_value = nn.Linear(8, 24)
+
+    model = nn.Sequential(GPTNeoXAttention())
+    fully_shard(model[0], mesh=init_device_mesh("cpu", (2,)))
+    assert rankone.OAM(model).param_groups[0]["split"] == (4,) * 6

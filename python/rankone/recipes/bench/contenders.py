@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+import rankone
+
 from . import plain
 from .plain import LION_BETAS, LR, MOMENTUM, WEIGHT_DECAY, Plain
 
@@ -132,8 +134,10 @@ def _lion_peers(device: torch.device) -> list[Contender]:
 def contenders(step: str, device: torch.device, ns_dtype: torch.dtype | None) -> list[Contender]:
     """Ours first."""
     reference = _REFERENCES[step]
+    # On CUDA our kernels must be asked for.
+    fused = True if device.type == "cuda" and rankone.build_info()["cuda"] else None
     found = [
-        Contender(step, OURS, _ours(step, ns_dtype, fused=None), reference),
+        Contender(step, OURS, _ours(step, ns_dtype, fused), reference),
         Contender(step, PORTABLE, _ours(step, ns_dtype, fused=False), reference),
     ]
     if step == "adamw":
