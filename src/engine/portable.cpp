@@ -181,8 +181,9 @@ at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& 
 }
 
 void run_portable(Job job) {
-  for (const std::span<const Piece> batch :
-       batches_of(job.pieces, job.most_elements(kLiveCopies))) {
+  // A CPU gains nothing from large batches, and malloc holds on to more than their live bytes.
+  const int64_t copies = job.first_slot().weight.is_cpu() ? 4 * kLiveCopies : kLiveCopies;
+  for (const std::span<const Piece> batch : batches_of(job.pieces, job.most_elements(copies))) {
     BatchStep(job, batch).run();
   }
 }

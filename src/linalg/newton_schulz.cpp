@@ -144,13 +144,13 @@ void check_options(const NewtonSchulzOptions& options) {
 
 at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Tensor& like,
                                int64_t side) {
-  // Below this, matrix units do not make up for ATen's cost per product.
-  constexpr int64_t kShortestSideForMatrixUnits = 256;
   if (like.scalar_type() == at::kDouble) return at::kDouble;
   if (options.dtype) return *options.dtype;
   if (like.is_cuda()) return at::kHalf;
+  // Below this, faster products do not make up for converting, or for ATen's cost per product.
+  const int64_t shortest_side = kernels::cpu::has_fast_pairs() ? 64 : 256;
   const bool use_matrix_units =
-      like.is_cpu() && side >= kShortestSideForMatrixUnits && cpu_has_matrix_units(at::kBFloat16);
+      like.is_cpu() && side >= shortest_side && cpu_has_matrix_units(at::kBFloat16);
   return use_matrix_units ? at::kBFloat16 : at::kFloat;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -73,11 +74,18 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t, int64_t)> task
 }
 
 void for_each_index(int64_t count, c10::function_ref<void(int64_t, int64_t)> task) {
-  // More runs than threads, so that a thread that is held up does not hold up the rest.
-  const int64_t runs = std::min(count, 4 * available_threads());
-  for_each_task(runs, [&](int64_t run, int64_t worker) {
-    for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) {
-      task(index, worker);
+  // A thread starts on its own share, where the last pass left data in its cache: fetching that
+  // from another core can cost more than memory does. Then it helps those that were held up.
+  const int64_t workers = std::min(count, available_threads());
+  const int64_t runs = std::min(count, 4 * workers);
+  std::vector<std::atomic_flag> taken(runs);
+  for_each_task(workers, [&](int64_t, int64_t worker) {
+    for (int64_t turn = 0; turn < runs; ++turn) {
+      const int64_t run = ((runs * worker / workers) + turn) % runs;
+      if (taken[run].test() || taken[run].test_and_set()) continue;
+      for (int64_t index = count * run / runs; index < count * (run + 1) / runs; ++index) {
+        task(index, worker);
+      }
     }
   });
 }

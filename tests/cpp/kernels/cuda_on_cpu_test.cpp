@@ -41,6 +41,7 @@ struct Case {
   engine::Group group(Path path) const {
     optim::GroupSettings chosen = settings;
     chosen.fused = path != Path::Portable;
+    for (optim::RuleSettings& rule : chosen.rules) rule.ns_dtype = at::kFloat;
     engine::Group result = optim::make_group(chosen);
     result.backend = &cuda_on_cpu();
     HostLauncher::reversed = path == Path::CudaReversed;
