@@ -74,6 +74,7 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t, int64_t)> task
 }
 
 void for_each_index(int64_t count, c10::function_ref<void(int64_t, int64_t)> task) {
+  if (inside_task) return for_each_task(count, task);
   // A thread starts on its own share, where the last pass left data in its cache: fetching that
   // from another core can cost more than memory does. Then it helps those that were held up.
   const int64_t workers = std::min(count, available_threads());

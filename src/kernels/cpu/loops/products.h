@@ -143,6 +143,7 @@ void symmetric_tiles(const Product<T>& product, Range rows, Range columns) {
         transpose_tile(tile, kTile<T>, tile_at(product.out, j, i), kTile<T>);
         continue;
       }
+      if (product.left.data == product.right.data) continue;  // Already exactly symmetric.
       alignas(64) T mirror[kTile<T> * kTile<T>];
       transpose_tile(tile, kTile<T>, mirror, kTile<T>);
       for (int64_t n = 0; n < kTile<T> * kTile<T>; ++n) tile[n] = (tile[n] + mirror[n]) / 2;
