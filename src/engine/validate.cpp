@@ -27,8 +27,8 @@ void check_shape(const Slot& slot, const Group& group) {
   const int64_t inputs = group.transposed ? rows : columns;
   const int64_t total = std::reduce(group.split.begin(), group.split.end());
   TORCH_CHECK_VALUE(group.split.empty() || total == outputs, "split ", at::IntArrayRef(group.split),
-                    " adds up to ", total, ", but ", slot.name, " of shape ", sizes,
-                    " has ", outputs, " outputs");
+                    " adds up to ", total, ", but ", slot.name, " of shape ", sizes, " has ",
+                    outputs, " outputs");
 
   for (size_t part = 0; part < std::max<size_t>(1, group.split.size()); ++part) {
     const Rule& rule = group.rules[group.rules.size() > 1 ? part : 0];

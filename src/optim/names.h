@@ -8,9 +8,9 @@ namespace rankone::optim {
 /// What a parameter's dotted name says about it, by the conventions of common model libraries.
 enum class NameRole : uint8_t {
   Other,
-  Embedding,      ///< Token, position and class embeddings.
-  Head,           ///< The output layer.
-  NormOrBias,     ///< Norms, biases and gains, whatever their shape.
+  Embedding,   ///< Token, position and class embeddings.
+  Head,        ///< The output layer.
+  NormOrBias,  ///< Norms, biases and gains, whatever their shape.
   Query,
   Key,
   QueryKeyValue,  ///< A fused attention input projection.
