@@ -210,6 +210,7 @@ class BucketStep {
         const Matrix* matrix = matrices[batch[i].slot - slots.data()];
         const at::Tensor direction = directions[i];
         std::vector<at::Tensor> rectangles;
+        rectangles.reserve(matrix->fragments.size());
         for (const Fragment& fragment : matrix->fragments) {
           rectangles.push_back(rectangle(direction, fragment));
         }
