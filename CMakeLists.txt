@@ -52,42 +52,14 @@ if(RANKONE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(rankone STATIC
-  src/bases/basis.cpp
-  src/bases/dense.cpp
-  src/bases/hadamard.cpp
-  src/build_info.cpp
-  src/engine/fused.cpp
-  src/engine/observe.cpp
-  src/engine/paths.cpp
-  src/engine/pieces.cpp
-  src/engine/portable.cpp
-  src/engine/reading.cpp
-  src/engine/rounding.cpp
-  src/engine/slots.cpp
-  src/engine/step.cpp
-  src/engine/validate.cpp
-  src/kernels/cpu/backend.cpp
-  src/kernels/cpu/isa.cpp
-  src/kernels/cpu/panels.cpp
-  src/kernels/cpu/products.cpp
-  src/kernels/cpu/threads.cpp
-  src/linalg/aten_products.cpp
-  src/linalg/backend.cpp
-  src/linalg/checks.cpp
-  src/linalg/newton_schulz.cpp
-  src/linalg/normalize.cpp
-  src/linalg/random.cpp
-  src/linalg/walsh_hadamard.cpp
-  src/optim/names.cpp
-  src/optim/settings.cpp
-  src/potentials/frobenius.cpp
-  src/potentials/l1.cpp
-  src/potentials/nuclear.cpp
-  src/potentials/potential.cpp
-  src/potentials/rotated_l1.cpp
-  src/potentials/row_norm.cpp
-  src/potentials/split_nuclear.cpp)
+# By folder, so that a new potential is one file.
+set(patterns bases engine engine/distributed kernels/cpu linalg potentials presets routing)
+if(NOT SKBUILD) # a wheel has no use for the libtorch front end
+  list(APPEND patterns frontend)
+endif()
+list(TRANSFORM patterns REPLACE "(.+)" "src/\\1/*.cpp")
+file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+add_library(rankone STATIC src/build_info.cpp ${sources})
 add_library(rankone::rankone ALIAS rankone)
 target_compile_features(rankone PUBLIC cxx_std_20)
 target_include_directories(rankone PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
@@ -124,10 +96,8 @@ if(RANKONE_PYTHON)
   add_subdirectory(src/bindings)
 endif()
 
-# A wheel needs neither the libtorch front end nor the CMake package.
+# A wheel has no use for the CMake package.
 if(NOT SKBUILD)
-  add_subdirectory(src/optim)
-
   include(CMakePackageConfigHelpers)
   set(package_folder lib/cmake/rankone)
   install(TARGETS rankone EXPORT rankoneTargets ARCHIVE DESTINATION lib)

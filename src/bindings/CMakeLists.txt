@@ -1,4 +1,5 @@
-Python_add_library(_C MODULE WITH_SOABI distributed.cpp module.cpp potentials.cpp settings.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${sources})
 rankone_torch_library("${RANKONE_TORCH_ROOT}" torch_python torch_python)
 target_link_libraries(_C PRIVATE rankone rankone_settings "${torch_python}")
 target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/stl.h>)

@@ -9,8 +9,8 @@
 #include "bindings/settings.h"
 #include "engine/distributed/sharding.h"
 #include "engine/observe.h"
-#include "optim/names.h"
 #include "potentials/matrix.h"
+#include "routing/names.h"
 
 namespace rankone::bindings {
 namespace {

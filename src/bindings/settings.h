@@ -3,7 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "engine/step.h"
-#include "optim/settings.h"
+#include "presets/settings.h"
 
 // Reads Python's dicts of settings. A value of the wrong type raises a TypeError with its key.
 namespace rankone::bindings {

@@ -1,6 +1,3 @@
-target_sources(rankone PRIVATE agreement.cpp batching.cpp buckets.cpp checks.cpp collectives.cpp
-                               exchange.cpp matrices.cpp norms.cpp step.cpp)
-
 # A torch without c10d still ships its headers, so ask what it was built with. The headers that we
 # include depend on none of its USE_ macros.
 file(GLOB torch_targets "${RANKONE_TORCH_ROOT}/share/cmake/Caffe2/Caffe2Targets.cmake")

@@ -8,7 +8,7 @@
 
 #include "engine/paths.h"
 #include "host_launcher.h"
-#include "optim/settings.h"
+#include "presets/settings.h"
 
 namespace rankone::testing {
 namespace {

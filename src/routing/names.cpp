@@ -1,4 +1,4 @@
-#include "optim/names.h"
+#include "routing/names.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,6 +1,6 @@
 // Defaults, and how they fill a group. python/rankone/_groups.py does the same for Python.
 
-#include "optim/group_options.h"
+#include "frontend/group_options.h"
 
 #include <c10/util/StringUtil.h>
 
@@ -10,7 +10,7 @@
 #include <utility>
 #include <variant>
 
-#include "optim/settings.h"
+#include "presets/settings.h"
 
 namespace rankone::optim {
 namespace {

@@ -1,7 +1,7 @@
 // Chooses each parameter's rule and group. The order of the groups keys the random streams, so it
 // must stay that of python/rankone/_routing.py and _groups.py.
 
-#include "optim/routing.h"
+#include "frontend/routing.h"
 
 #include <algorithm>
 #include <initializer_list>

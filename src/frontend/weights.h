@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "optim/names.h"
+#include "routing/names.h"
 
 namespace rankone::optim {
 

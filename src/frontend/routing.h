@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "optim/group_options.h"
-#include "optim/weights.h"
+#include "frontend/group_options.h"
+#include "frontend/weights.h"
 
 namespace rankone::optim {
 

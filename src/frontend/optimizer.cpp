@@ -11,7 +11,7 @@
 
 #include "engine/distributed/sharding.h"
 #include "engine/step.h"
-#include "optim/routing.h"
+#include "frontend/routing.h"
 
 namespace rankone {
 namespace {

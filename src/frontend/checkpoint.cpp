@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "engine/step.h"
-#include "optim/group_options.h"
+#include "frontend/group_options.h"
 
 namespace rankone {
 namespace {

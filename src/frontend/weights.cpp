@@ -1,6 +1,6 @@
 // Works out what each parameter is. python/rankone/_weights.py does the same for Python's modules.
 
-#include "optim/weights.h"
+#include "frontend/weights.h"
 
 #include <rankone/parameters.h>
 #include <torch/nn/modules/activation.h>

@@ -1,4 +1,4 @@
-#include "optim/settings.h"
+#include "presets/settings.h"
 
 #include <rankone/potentials.h>
 
