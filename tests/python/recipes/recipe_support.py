@@ -6,7 +6,7 @@ import signal
 import torch
 
 from rankone.recipes.cli import main
-from rankone.recipes.trainer import Trainer
+from rankone.recipes.training.trainer import Trainer
 
 _SHARED = {"steps": 6, "batch_size": 6, "evaluations": 2, "eval_samples": 12, "layers": 1}
 _MACHINE = {"device": "cpu", "threads": 1}

@@ -12,9 +12,9 @@ from PIL import Image
 from recipe_support import compare, error_line, metrics, press_ctrl_c, read_json, untimed
 
 from rankone.recipes.cli import main
+from rankone.recipes.common.settings import OPTIMIZERS
 from rankone.recipes.comparison.plan import Plan, Trial, default_choices
-from rankone.recipes.settings import OPTIMIZERS
-from rankone.recipes.trainer import Trainer
+from rankone.recipes.training.trainer import Trainer
 
 SEARCH = ("--optimizers", "adamw", "robn:basis=haar", "--rates", 3, "--seeds", 2)
 

@@ -7,11 +7,11 @@ import torch
 from recipe_support import error_line, train
 
 from rankone.recipes.cli import main
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.optimizers import build_optimizer, lr_factor
-from rankone.recipes.presets import resolve
-from rankone.recipes.settings import SETTINGS_OF_TASK
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.presets import resolve
+from rankone.recipes.common.settings import SETTINGS_OF_TASK
 from rankone.recipes.tasks import load_task
+from rankone.recipes.training.optimizers import build_optimizer, lr_factor
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from recipe_support import error_line, read_json, train, weights
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from rankone.recipes.common.presets import resolve
 from rankone.recipes.data.text import reference_text
 from rankone.recipes.data.tokens import load_corpus
-from rankone.recipes.presets import resolve
 from rankone.recipes.tasks import load_task
 
 DOCUMENTS = ["Un café,\ns'il vous plaît.", "Zwei Straßen\u2028weiter"]

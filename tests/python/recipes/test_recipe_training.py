@@ -7,14 +7,14 @@ from recipe_support import error_line, metrics, read_json, set_flags, train, unt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rankone
-from rankone.recipes import storage
 from rankone.recipes.cli import main
+from rankone.recipes.common import storage
+from rankone.recipes.common.presets import resolve
+from rankone.recipes.common.settings import OPTIMIZERS
 from rankone.recipes.data.order import chunks, samples_at
-from rankone.recipes.machine import Machine
-from rankone.recipes.presets import resolve
-from rankone.recipes.settings import OPTIMIZERS
 from rankone.recipes.tasks import load_task
-from rankone.recipes.trainer import Trainer
+from rankone.recipes.training.machine import Machine
+from rankone.recipes.training.trainer import Trainer
 
 
 def test_each_epoch_is_a_new_shuffle_however_it_is_cut():

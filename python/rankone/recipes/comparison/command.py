@@ -10,21 +10,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rankone.recipes import storage
+from rankone.recipes.common import storage
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import MAX_WORKERS, differences
 from rankone.recipes.comparison import plots
 from rankone.recipes.comparison.plan import Plan, default_choices
 from rankone.recipes.comparison.report import render_report
 from rankone.recipes.comparison.results import gather
 from rankone.recipes.comparison.runner import Runner, ended_runs
 from rankone.recipes.comparison.table import caveats, result_table
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.machine import Machine
-from rankone.recipes.optimizers import build_optimizer
-from rankone.recipes.run_folder import Record
-from rankone.recipes.settings import MAX_WORKERS, differences
 from rankone.recipes.tasks import Task, load_task
-from rankone.recipes.terminal import ProgressBar, announce_data, deferred_interrupts, new_console
-from rankone.recipes.trainer import total_steps
+from rankone.recipes.training import terminal
+from rankone.recipes.training.machine import Machine
+from rankone.recipes.training.optimizers import build_optimizer
+from rankone.recipes.training.run_folder import Record
+from rankone.recipes.training.trainer import total_steps
 
 _PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
 
@@ -41,7 +41,7 @@ def run_comparison(
     if not 1 <= jobs <= MAX_WORKERS:
         raise RecipeError(f"--jobs must be from 1 to {MAX_WORKERS:,}, got {jobs}")
     out = out or storage.numbered_folder(Path("runs", f"compare-{task_name}"), latest=resume)
-    console = new_console()
+    console = terminal.new_console()
     with storage.claim(out) as cache:
         if resume and (out / _PLAN).exists():
             plan, most_jobs = _resumed_plan(out, task_name, overrides, choices)
@@ -57,11 +57,14 @@ def run_comparison(
             most_jobs = max(most_jobs, jobs)
         storage.write_json(out / _PLAN, {**dataclasses.asdict(plan), "jobs": most_jobs})
 
-        announce_data(console, task.data)
+        terminal.announce_data(console, task.data)
         steps = total_steps(plan.shared, task)
         console.print(f"{plan.run_count} runs of {steps:,} steps, in {out}")
-        with ProgressBar(console, plan.run_count) as bar, deferred_interrupts() as interrupted:
-            runner = Runner(plan, task, out, summaries, bar, interrupted)
+        with (
+            terminal.ProgressBar(console, plan.run_count) as bar,
+            terminal.deferred_interrupts() as stop,
+        ):
+            runner = Runner(plan, task, out, summaries, bar, stop)
             if jobs == 1:
                 runner.run_here()
             else:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.optimizers import CLASS_NAMES
-from rankone.recipes.presets import resolve
-from rankone.recipes.run_folder import Record
-from rankone.recipes.settings import OPTIMIZERS, Settings
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.presets import resolve
+from rankone.recipes.common.settings import OPTIMIZERS, Settings
+from rankone.recipes.training.optimizers import CLASS_NAMES
+from rankone.recipes.training.run_folder import Record
 
 DEPTHS: dict[str, dict[str, Any]] = {
     "quick": {"rates": 1, "seeds": 1},

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
 from rankone.recipes.comparison.results import ranked
-from rankone.recipes.run_folder import Record
+from rankone.recipes.training.run_folder import Record
 
 Panel = Callable[[Axes, Record], None]
 

@@ -8,7 +8,7 @@ import jinja2
 from rankone.recipes.comparison import plots
 from rankone.recipes.comparison.results import ranked
 from rankone.recipes.comparison.table import caveats, result_table
-from rankone.recipes.run_folder import Record
+from rankone.recipes.training.run_folder import Record
 
 
 def render_report(results: Record) -> str:
@@ -17,9 +17,7 @@ def render_report(results: Record) -> str:
         return f"data:image/svg+xml;base64,{image}"
 
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
-        source
-    )
+    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     headings, rows = result_table(results)
     return template.render(
         results=results,

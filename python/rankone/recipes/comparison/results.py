@@ -4,10 +4,10 @@ import math
 import statistics
 from pathlib import Path
 
+from rankone.recipes.common.settings import OPTIMIZER_PREFIX, flatten
 from rankone.recipes.comparison.plan import Plan, Summaries, Trial, label_of
 from rankone.recipes.comparison.runner import folder_of
-from rankone.recipes.run_folder import Record
-from rankone.recipes.settings import OPTIMIZER_PREFIX, flatten
+from rankone.recipes.training.run_folder import Record
 
 _OWN_SETTINGS = ("optimizer", "lr")
 _AVERAGED = ("val_loss", "val_accuracy", "optimizer_ms_per_step", "train_seconds")

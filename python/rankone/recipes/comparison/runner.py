@@ -11,14 +11,14 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import Settings
 from rankone.recipes.comparison.plan import Plan, Trial, label_of
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.run_folder import Record, RunFolder
-from rankone.recipes.settings import Settings
 from rankone.recipes.tasks import Task, load_task
-from rankone.recipes.terminal import ProgressBar
-from rankone.recipes.trainer import total_steps
-from rankone.recipes.training import check_same_data, train
+from rankone.recipes.training.loop import check_same_data, train
+from rankone.recipes.training.run_folder import Record, RunFolder
+from rankone.recipes.training.terminal import ProgressBar
+from rankone.recipes.training.trainer import total_steps
 
 
 def folder_of(trial: Trial, out: Path) -> RunFolder:

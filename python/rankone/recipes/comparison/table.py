@@ -1,7 +1,7 @@
 """The table of results and its caveats, as text that the terminal and the report share."""
 
 from rankone.recipes.comparison.results import ranked
-from rankone.recipes.run_folder import Record
+from rankone.recipes.training.run_folder import Record
 
 
 def result_table(results: Record) -> tuple[list[str], list[list[str]]]:

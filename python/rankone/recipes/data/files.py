@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from rankone.recipes.errors import RecipeError, first_line
+from rankone.recipes.common.errors import RecipeError, first_line
 
 # What marks the folder of a run and of a comparison, and the rest of what each writes there.
 _OUTPUTS = (

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.data.files import open_bytes
-from rankone.recipes.errors import RecipeError
 
 # train-images-idx3-ubyte.gz, t10k-labels.idx1-ubyte, emnist-digits-test-images-idx3-ubyte, ...
 _NAME = re.compile(r"(.*[-_])?(train|t10k|test|val)[-_](images|labels)[-_.]idx\d[-_]ubyte(\.gz)?")

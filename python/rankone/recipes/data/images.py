@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.data.files import existing, skipped_note, visible_files
 from rankone.recipes.data.idx import find_idx_files, read_split
 from rankone.recipes.data.order import Indices, hold_out
-from rankone.recipes.errors import RecipeError, first_line
 
 _EXTENSIONS = (*IMG_EXTENSIONS, ".gif", ".jfif")
 _TRAINING_FOLDERS = ("train", "training")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.data.files import extension, open_bytes, skipped_note, visible_files
-from rankone.recipes.errors import RecipeError, first_line
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _EXTENSIONS = (".txt", ".text", ".md", ".rst", *_JSON_LINES, ".parquet")

@@ -14,11 +14,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import LanguageSettings
+from rankone.recipes.common.storage import replacing
 from rankone.recipes.data.files import existing
 from rankone.recipes.data.text import Piece, read_text, reference_text, text_files
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.settings import LanguageSettings
-from rankone.recipes.storage import replacing
 
 _BATCH_CHARACTERS = 1 << 20
 

@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
-from rankone.recipes.settings import LanguageSettings, PerceptronSettings, Settings, VisionSettings
+from rankone.recipes.common import settings as kinds
 from rankone.recipes.tasks.base import Task
 
 __all__ = ["Task", "load_task"]
 
 
-def load_task(settings: Settings, cache: Path) -> Task:
+def load_task(settings: kinds.Settings, cache: Path) -> Task:
     """Reads the data. Each task is imported on demand, since its libraries take seconds to load."""
-    if isinstance(settings, LanguageSettings):
+    if isinstance(settings, kinds.LanguageSettings):
         from rankone.recipes.tasks.lm import LanguageTask
 
         return LanguageTask(settings, cache)
-    if isinstance(settings, VisionSettings):
+    if isinstance(settings, kinds.VisionSettings):
         from rankone.recipes.tasks.vit import VisionTask
 
         return VisionTask(settings)
-    assert isinstance(settings, PerceptronSettings)
+    assert isinstance(settings, kinds.PerceptronSettings)
     from rankone.recipes.tasks.mlp import PerceptronTask
 
     return PerceptronTask(settings)

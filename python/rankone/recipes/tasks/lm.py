@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import LanguageSettings
 from rankone.recipes.data.order import Indices
 from rankone.recipes.data.tokens import load_corpus
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.settings import LanguageSettings
 from rankone.recipes.tasks.base import Batch, DataInfo, Task
 
 # A short run still samples from this much of a corpus, not only from its opening pages.

@@ -10,9 +10,9 @@ from sklearn.datasets import make_classification
 from sklearn.preprocessing import RobustScaler
 from torch import nn
 
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import PerceptronSettings
 from rankone.recipes.data.order import Indices, hold_out
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.settings import PerceptronSettings
 from rankone.recipes.tasks.base import Batch, DataInfo, Task
 
 

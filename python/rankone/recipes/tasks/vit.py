@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torchvision.transforms import v2
 
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import VisionSettings
 from rankone.recipes.data.images import Images, load_images
 from rankone.recipes.data.order import Indices
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.settings import VisionSettings
 from rankone.recipes.tasks.base import Batch, DataInfo, Task
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)

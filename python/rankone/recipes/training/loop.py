@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.machine import Machine
-from rankone.recipes.parallel import ALONE, Team
-from rankone.recipes.run_folder import History, Record, RunFolder
-from rankone.recipes.settings import Settings
-from rankone.recipes.summary import summarize
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import Settings
 from rankone.recipes.tasks import Task
-from rankone.recipes.trainer import Trainer
+from rankone.recipes.training.machine import Machine
+from rankone.recipes.training.parallel import ALONE, Team
+from rankone.recipes.training.run_folder import History, Record, RunFolder
+from rankone.recipes.training.summary import summarize
+from rankone.recipes.training.trainer import Trainer
 
 
 def train(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankone.recipes.settings import SETTINGS_OF_TASK, Settings, override, parse_optimizer
+from rankone.recipes.common.settings import SETTINGS_OF_TASK, Settings, override, parse_optimizer
 
 PRESET_NAMES = ("small", "paper")
 _WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "snsu", "robn")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from rankone.recipes import storage
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.settings import Settings, differences, restore
+from rankone.recipes.common import storage
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import Settings, differences, restore
 
 Record = dict[str, Any]
 

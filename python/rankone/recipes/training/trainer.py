@@ -8,14 +8,14 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import rankone
-from rankone.recipes.basis_variation import BasisVariation
-from rankone.recipes.batches import Batches
+from rankone.recipes.common.settings import Settings
 from rankone.recipes.data.order import derive_seed
-from rankone.recipes.machine import Machine
-from rankone.recipes.optimizers import build_optimizer, lr_factor
-from rankone.recipes.parallel import Team, accumulating
-from rankone.recipes.settings import Settings
 from rankone.recipes.tasks.base import Batch, Task
+from rankone.recipes.training.basis_variation import BasisVariation
+from rankone.recipes.training.batches import Batches
+from rankone.recipes.training.machine import Machine
+from rankone.recipes.training.optimizers import build_optimizer, lr_factor
+from rankone.recipes.training.parallel import Team, accumulating
 
 
 def total_steps(settings: Settings, task: Task) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rankone.recipes.errors import RecipeError
+from rankone.recipes.common.errors import RecipeError
 
 OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "snsu", "robn", "oam")
 OPTIMIZER_PREFIX = "optimizer."

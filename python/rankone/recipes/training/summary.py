@@ -5,11 +5,11 @@ import statistics
 
 import torch
 
-from rankone.recipes.basis_variation import summarize_variation
-from rankone.recipes.machine import Machine
-from rankone.recipes.run_folder import Record
 from rankone.recipes.tasks import Task
-from rankone.recipes.trainer import Trainer
+from rankone.recipes.training.basis_variation import summarize_variation
+from rankone.recipes.training.machine import Machine
+from rankone.recipes.training.run_folder import Record
+from rankone.recipes.training.trainer import Trainer
 
 # A normalized step is bounded, so too high a rate often ends in a huge loss and not in NaN.
 _DIVERGED_RATIO = 2.0

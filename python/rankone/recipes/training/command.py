@@ -7,15 +7,15 @@ from pathlib import Path
 
 from rich.console import Console
 
-from rankone.recipes import storage
-from rankone.recipes.parallel import ALONE, Team
-from rankone.recipes.presets import resolve
-from rankone.recipes.run_folder import Record, RunFolder
-from rankone.recipes.settings import Settings, override, parse_optimizer
+from rankone.recipes.common import storage
+from rankone.recipes.common.presets import resolve
+from rankone.recipes.common.settings import Settings, override, parse_optimizer
 from rankone.recipes.tasks import load_task
-from rankone.recipes.terminal import ProgressBar, announce_data, deferred_interrupts, new_console
-from rankone.recipes.trainer import total_steps
-from rankone.recipes.training import train
+from rankone.recipes.training import terminal
+from rankone.recipes.training.loop import train
+from rankone.recipes.training.parallel import ALONE, Team
+from rankone.recipes.training.run_folder import Record, RunFolder
+from rankone.recipes.training.trainer import total_steps
 
 
 def run_training(
@@ -33,7 +33,7 @@ def run_training(
     folder = RunFolder(
         out or team.from_leader(lambda: storage.numbered_folder(default, latest=resume))
     )
-    console = new_console()
+    console = terminal.new_console()
     console.quiet = not team.leads
     with ExitStack() as claimed:
         cache = team.from_leader(lambda: claimed.enter_context(storage.claim(folder.path)))
@@ -60,9 +60,9 @@ def _train_with_progress(
 ) -> Record:
     with console.status("Reading the data"):
         task = team.leader_first(lambda: load_task(settings, cache))
-    announce_data(console, task.data)
+    terminal.announce_data(console, task.data)
     total = total_steps(settings, task)
-    with ProgressBar(console, total) as bar, deferred_interrupts() as interrupted:
+    with terminal.ProgressBar(console, total) as bar, terminal.deferred_interrupts() as stop:
 
         def show(record: Record) -> None:
             step = f"step {record['step']:>{len(str(total))}}/{total}"
@@ -70,7 +70,7 @@ def _train_with_progress(
             if "val_loss" in record:
                 bar.print(f"{step}  {_measures(record, 'val')}")
 
-        return train(task, settings, folder, show, interrupted, team)
+        return train(task, settings, folder, show, stop, team)
 
 
 def _measures(record: Record, split: str) -> str:

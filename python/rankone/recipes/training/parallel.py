@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rankone.recipes.errors import RecipeError
+from rankone.recipes.common.errors import RecipeError
 
 T = TypeVar("T")
 

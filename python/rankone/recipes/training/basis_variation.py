@@ -5,7 +5,7 @@ import statistics
 from typing import Any
 
 import rankone
-from rankone.recipes.machine import Machine
+from rankone.recipes.training.machine import Machine
 
 
 class BasisVariation:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from rankone.recipes.errors import RecipeError, first_line
+from rankone.recipes.common.errors import RecipeError, first_line
 
 FORMAT_VERSION = 1
 # A killed run's data loaders hold its lock until they notice, which takes up to five seconds.

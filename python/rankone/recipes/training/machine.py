@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 import rankone
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.parallel import ALONE, Team
-from rankone.recipes.settings import Settings
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import Settings
+from rankone.recipes.training.parallel import ALONE, Team
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import Settings
 from rankone.recipes.data.order import chunks, derive_seed, samples_at
-from rankone.recipes.errors import RecipeError
-from rankone.recipes.parallel import ALONE, Team
-from rankone.recipes.settings import Settings
 from rankone.recipes.tasks.base import Batch, Task
+from rankone.recipes.training.parallel import ALONE, Team
 
 
 class Batches:

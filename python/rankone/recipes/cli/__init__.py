@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.presets import PRESET_NAMES, resolve
-from rankone.recipes.settings import OPTIMIZERS, SETTINGS_OF_TASK, flatten, split_assignment
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.presets import PRESET_NAMES, resolve
+from rankone.recipes.common.settings import OPTIMIZERS, SETTINGS_OF_TASK, flatten, split_assignment
 
 _EXTRA_MODULES = frozenset(
     {"jinja2", "matplotlib", "numpy", "PIL", "pyarrow", "rich", "sklearn"}
@@ -170,8 +170,8 @@ def _train(args: argparse.Namespace) -> int:
         settings = resolve(args.task, args.preset or "small", args.optimizer, overrides)
         print(*(f"{key}={value}" for key, value in flatten(settings).items()), sep="\n")
         return 0
-    from rankone.recipes.parallel import joined
-    from rankone.recipes.train_command import run_training
+    from rankone.recipes.training.command import run_training
+    from rankone.recipes.training.parallel import joined
 
     with joined(args.parallel) as team:
         return run_training(

@@ -19,9 +19,7 @@ def new_console() -> Console:
 
 
 def announce_data(console: Console, data: DataInfo) -> None:
-    console.print(f"Data: {data.description}")
-    for note in data.notes:
-        console.print(note)
+    console.print(f"Data: {data.description}", *data.notes, sep="\n")
 
 
 class ProgressBar:

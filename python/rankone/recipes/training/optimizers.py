@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import rankone
-from rankone.recipes.errors import RecipeError, first_line
-from rankone.recipes.parallel import ALONE, Team
-from rankone.recipes.settings import Settings
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import Settings
 from rankone.recipes.tasks import Task
+from rankone.recipes.training.parallel import ALONE, Team
 
 CLASS_NAMES = {
     "adamw": "AdamW",

@@ -1,0 +1,1 @@
+"""`rankone train`: one run, from its batches and optimizer to its folder."""
