@@ -33,20 +33,23 @@ at::Tensor state_from(py::handle value, const char* what, py::handle name) {
 engine::Group group_from(py::handle description) {
   const auto parts = py::cast<py::tuple>(description);
   engine::Group group = read_group(parts[0], parts[1]);
-  group.slots.reserve(py::len(parts[2]));
+  group.weights.reserve(py::len(parts[2]));
   for (const py::handle item : parts[2]) {
     const auto slot = py::cast<py::tuple>(item);
     const auto weight = py::cast<at::Tensor>(slot[2]);
-    group.slots.push_back({.name = py::cast<std::string>(slot[0]),
-                           .index = py::cast<int64_t>(slot[1]),
-                           .weight = weight,
-                           .grad = weight.grad(),
-                           .step = state_from(slot[3], "step count", slot[0]),
-                           .momentum = state_from(slot[4], "momentum", slot[0]),
-                           .second_moment = state_from(slot[5], "second moment", slot[0])});
+    group.weights.push_back({.name = py::cast<std::string>(slot[0]),
+                             .index = py::cast<int64_t>(slot[1]),
+                             .param = weight,
+                             .grad = weight.grad()});
+    for (const auto& [key, what, at] : {std::tuple("step", "step count", 3),
+                                        {"momentum_buffer", "momentum", 4},
+                                        {"exp_avg_sq", "second moment", 5}}) {
+      if (!slot[at].is_none())
+        group.weights.back().state[key] = state_from(slot[at], what, slot[0]);
+    }
     if (slot.size() > 6) {
-      group.slots.back().grad = tensor_or_undefined(slot[6]);
-      group.slots.back().sharding =
+      group.weights.back().grad = tensor_or_undefined(slot[6]);
+      group.weights.back().sharding =
           py::cast<std::shared_ptr<engine::distributed::Sharding>>(slot[7]);
     }
   }
@@ -61,10 +64,10 @@ std::vector<engine::Group> groups_from(const py::sequence& descriptions) {
 
 py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handle found_inf) {
   std::vector<engine::Group> groups = groups_from(descriptions);
-  std::vector<const engine::Slot*> stateless;
+  std::vector<const engine::Weight*> stateless;
   for (const engine::Group& group : groups) {
-    for (const engine::Slot& slot : group.slots) {
-      if (!slot.step.defined()) stateless.push_back(&slot);
+    for (const engine::Weight& slot : group.weights) {
+      if (slot.state.empty()) stateless.push_back(&slot);
     }
   }
   const engine::LossScale scale{tensor_or_undefined(grad_scale), tensor_or_undefined(found_inf)};
@@ -73,7 +76,7 @@ py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handl
     engine::step(groups, scale);
   }
   py::list created;
-  for (const engine::Slot* slot : stateless) {
+  for (const engine::Weight* slot : stateless) {
     if (slot->step.defined()) {
       created.append(py::make_tuple(slot->index, slot->step, slot->momentum, slot->second_moment));
     }
@@ -83,7 +86,7 @@ py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handl
 
 py::list observe(const py::sequence& descriptions, py::handle grad_scale) {
   using namespace py::literals;
-  const std::vector<engine::Group> groups = groups_from(descriptions);
+  std::vector<engine::Group> groups = groups_from(descriptions);
   const engine::LossScale scale{tensor_or_undefined(grad_scale), {}};
   std::vector<engine::Observation> observations;
   {
@@ -101,7 +104,7 @@ py::list observe(const py::sequence& descriptions, py::handle grad_scale) {
 }
 
 double lyapunov_excess(const py::sequence& descriptions) {
-  const std::vector<engine::Group> groups = groups_from(descriptions);
+  std::vector<engine::Group> groups = groups_from(descriptions);
   const py::gil_scoped_release release;
   return engine::lyapunov_excess(groups);
 }

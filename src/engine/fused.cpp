@@ -19,7 +19,7 @@ const T* data_or_null(const at::Tensor& tensor) {
 
 kernels::PassArguments arguments_of(const Job& job) {
   const Rule& rule = job.rule;
-  return {.weight_dtype = linalg::kernel_dtype(job.first_slot().weight.scalar_type()),
+  return {.weight_dtype = linalg::kernel_dtype(job.first_slot().param.scalar_type()),
           .grad_dtype = linalg::kernel_dtype(job.first_slot().grad.scalar_type()),
           .packed_dtype = linalg::kernel_dtype(job.first_slot().momentum.scalar_type()),
           .stochastic_rounding = job.group.stochastic_rounding,
@@ -49,7 +49,7 @@ class FusedStep {
       : job_(job),
         backend_(backend),
         state_dtype_(job.first_slot().momentum.scalar_type()),
-        device_(job.first_slot().weight.device()) {}
+        device_(job.first_slot().param.device()) {}
 
   void run() {
     using namespace potentials;
@@ -93,9 +93,9 @@ class FusedStep {
     blocks_.clear();
     for (const Piece& stored : pieces) {
       const Piece piece = stored.flattened();
-      const Slot& slot = *piece.slot;
+      const Weight& slot = *piece.slot;
       blocks_.push_back({
-          .weight = slot.weight.mutable_data_ptr(),
+          .weight = slot.param.mutable_data_ptr(),
           .grad = slot.grad.const_data_ptr(),
           .momentum = slot.momentum.mutable_data_ptr(),
           .second_moment = job_.rule.is_adam() ? slot.second_moment.mutable_data_ptr() : nullptr,
@@ -169,7 +169,7 @@ class FusedStep {
                            const potentials::SplitNuclear* split) {
     std::vector<Piece> pieces =
         split == nullptr ? job_.pieces : row_blocks(job_.pieces, *split, job_.group.transposed);
-    const at::Tensor& weight = job_.first_slot().weight;
+    const at::Tensor& weight = job_.first_slot().param;
     const auto dtype_for = [&](int64_t side) {
       return linalg::iteration_dtype(options, weight, side);
     };

@@ -24,8 +24,8 @@ class Matrix {
         potential_(*job.rule.potential),
         last_{piece.slot->step.item<int64_t>(), piece.slot->index, piece.block},
         next_{last_.step + 1, last_.index, last_.block},
-        momentum_(oriented(copies_of({&piece, 1}, &Slot::momentum))),
-        dual_point_(oriented(copies_of({&piece, 1}, &Slot::weight))
+        momentum_(oriented(copies_of({&piece, 1}, &Weight::momentum))),
+        dual_point_(oriented(copies_of({&piece, 1}, &Weight::param))
                         .mul_(job.rule.weight_decay / piece.shape_factor)) {}
 
   Observation observe() const {
@@ -97,7 +97,7 @@ class Matrix {
 };
 
 /// Calls `visit` with each of one slot's matrices and its block.
-void visit_matrices(const Group& group, const Slot& slot, const LossScale& loss_scale,
+void visit_matrices(const Group& group, const Weight& slot, const LossScale& loss_scale,
                     const std::function<void(const Matrix&, int64_t)>& visit) {
   const linalg::PlainMathGuard guard;
   read_matrices(group, {slot}, loss_scale, [&](const Job& job, std::span<const Piece> batch) {
@@ -107,17 +107,18 @@ void visit_matrices(const Group& group, const Slot& slot, const LossScale& loss_
 
 }  // namespace
 
-std::vector<Observation> observe(std::span<const Group> groups, const LossScale& loss_scale) {
+std::vector<Observation> observe(std::span<Group> groups, const LossScale& loss_scale) {
   std::vector<Observation> observations;
-  for (const Group& group : groups) {
-    for (const Slot& slot : group.slots) {
+  for (Group& group : groups) {
+    bind_state(group);
+    for (const Weight& slot : group.weights) {
       if (!slot.grad.defined() || !slot.step.defined()) continue;
       std::map<int64_t, Observation> by_block;
       visit_matrices(group, slot, loss_scale, [&](const Matrix& matrix, int64_t block) {
         by_block[block] = matrix.observe();
       });
       const bool is_whole =
-          group.split.size() <= 1 && stacking_of(slot.weight.sizes(), group.layout).count == 1;
+          group.split.size() <= 1 && stacking_of(slot.param.sizes(), group.layout).count == 1;
       for (auto& [block, seen] : by_block) {
         seen.name = is_whole ? slot.name : c10::str(slot.name, "[", block, "]");
         observations.push_back(std::move(seen));
@@ -127,12 +128,13 @@ std::vector<Observation> observe(std::span<const Group> groups, const LossScale&
   return observations;
 }
 
-double lyapunov_excess(std::span<const Group> groups) {
+double lyapunov_excess(std::span<Group> groups) {
   double sum = 0;
-  for (const Group& group : groups) {
+  for (Group& group : groups) {
+    bind_state(group);
     // No step has vouched for this state yet.
     check_group(group);
-    for (const Slot& slot : group.slots) {
+    for (const Weight& slot : group.weights) {
       if (!slot.step.defined()) continue;
       visit_matrices(group, slot, {},
                      [&](const Matrix& matrix, int64_t) { sum += matrix.lyapunov_excess(); });

@@ -7,7 +7,7 @@
 namespace rankone::engine {
 
 void run_job(Job job) {
-  const at::Device device = job.first_slot().weight.device();
+  const at::Device device = job.first_slot().param.device();
   const c10::DeviceGuard guard(device);
   if (const kernels::Backend* backend = backend_of(job.group, device)) {
     run_fused(std::move(job), *backend);
@@ -17,7 +17,7 @@ void run_job(Job job) {
 }
 
 void run_pass(Job job, kernels::Pass pass, const at::Tensor& values) {
-  const at::Device device = job.first_slot().weight.device();
+  const at::Device device = job.first_slot().param.device();
   const c10::DeviceGuard guard(device);
   if (const kernels::Backend* backend = backend_of(job.group, device)) {
     run_fused_pass(std::move(job), *backend, pass, values);

@@ -25,7 +25,7 @@ void run_fused_pass(Job job, const kernels::Backend& backend, kernels::Pass pass
                     const at::Tensor& values);
 
 /// One array of pieces of one shape, as a new batch in the state's dtype.
-at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Slot::* array);
+at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Weight::* array);
 
 /// Their gradients as a step uses them: unscaled, negated to maximize, and clipped.
 at::Tensor gradients_of(const Job& job, std::span<const Piece> pieces);

@@ -27,9 +27,9 @@ double shape_factor(ShapeFactor kind, double outputs, double inputs) {
 
 }  // namespace
 
-at::IntArrayRef whole_sizes(const Slot& slot) {
+at::IntArrayRef whole_sizes(const Weight& slot) {
   const bool is_shard = slot.sharding && !slot.sharding->is_replicated();
-  return is_shard ? at::IntArrayRef(slot.sharding->sizes) : slot.weight.sizes();
+  return is_shard ? at::IntArrayRef(slot.sharding->sizes) : slot.param.sizes();
 }
 
 Stacking stacking_of(at::IntArrayRef sizes, Layout layout) {
@@ -66,11 +66,12 @@ at::Tensor Piece::view(const at::Tensor& whole) const {
   return whole.as_strided({rows, columns}, {pitch, 1}, whole.storage_offset() + offset);
 }
 
-void append_pieces(const Slot& slot, const Group& group, size_t rule, std::vector<Piece>& pieces) {
-  append_pieces(slot, group, rule, stacking_of(slot.weight.sizes(), group.layout), pieces);
+void append_pieces(const Weight& slot, const Group& group, size_t rule,
+                   std::vector<Piece>& pieces) {
+  append_pieces(slot, group, rule, stacking_of(slot.param.sizes(), group.layout), pieces);
 }
 
-void append_pieces(const Slot& slot, const Group& group, size_t rule, const Stacking& stacking,
+void append_pieces(const Weight& slot, const Group& group, size_t rule, const Stacking& stacking,
                    std::vector<Piece>& pieces) {
   const auto [count, rows, columns] = stacking;
   const int64_t outputs = group.transposed ? columns : rows;

@@ -25,7 +25,7 @@ struct Stacking {
 Stacking stacking_of(at::IntArrayRef sizes, Layout layout);
 
 /// The weight's sizes, or if it is a shard, the whole tensor's.
-at::IntArrayRef whole_sizes(const Slot& slot);
+at::IntArrayRef whole_sizes(const Weight& slot);
 
 /// Whether the rule treats each element alike, whatever matrix it belongs to.
 bool is_elementwise(const Rule& rule);
@@ -40,7 +40,7 @@ struct WholeScalings {
 /// A matrix within a slot's contiguous tensors, as stored: element (i, j) is at
 /// offset + i * pitch + j.
 struct Piece {
-  const Slot* slot;
+  const Weight* slot;
   int64_t offset;
   int64_t rows;
   int64_t columns;
@@ -65,9 +65,9 @@ struct Piece {
 };
 
 /// Appends the slot's matrices that follow `group.rules[rule]`.
-void append_pieces(const Slot& slot, const Group& group, size_t rule, std::vector<Piece>& pieces);
+void append_pieces(const Weight& slot, const Group& group, size_t rule, std::vector<Piece>& pieces);
 /// The same for a tensor that is read as `stacking`.
-void append_pieces(const Slot& slot, const Group& group, size_t rule, const Stacking& stacking,
+void append_pieces(const Weight& slot, const Group& group, size_t rule, const Stacking& stacking,
                    std::vector<Piece>& pieces);
 
 /// The pieces, cut into the potential's blocks of outputs.
@@ -97,7 +97,7 @@ struct Job {
   /// If set, a matrix rule hands it each batch's directions, and leaves the weights alone.
   std::function<void(std::span<const Piece>, const at::Tensor&)> take_directions;
 
-  const Slot& first_slot() const { return *pieces.front().slot; }
+  const Weight& first_slot() const { return *pieces.front().slot; }
   /// How many elements a batch may have if `copies` of it are alive at once.
   int64_t most_elements(int64_t copies) const;
 };

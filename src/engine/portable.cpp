@@ -13,7 +13,7 @@
 namespace rankone::engine {
 namespace {
 
-std::vector<at::Tensor> views(std::span<const Piece> pieces, at::Tensor Slot::* array) {
+std::vector<at::Tensor> views(std::span<const Piece> pieces, at::Tensor Weight::* array) {
   std::vector<at::Tensor> result;
   result.reserve(pieces.size());
   for (const Piece& piece : pieces) result.push_back(piece.view(piece.slot->*array));
@@ -21,7 +21,7 @@ std::vector<at::Tensor> views(std::span<const Piece> pieces, at::Tensor Slot::* 
 }
 
 at::Tensor unclipped_gradients_of(const Job& job, std::span<const Piece> pieces) {
-  at::Tensor grad = copies_of(pieces, &Slot::grad);
+  at::Tensor grad = copies_of(pieces, &Weight::grad);
   if (job.loss_scale.found_inf.defined()) grad.masked_fill_(job.loss_scale.found_inf.ne(0), 0);
   if (job.loss_scale.scale.defined()) grad.div_(job.loss_scale.scale);
   if (job.group.maximize) grad.neg_();
@@ -60,14 +60,14 @@ class BatchStep {
     const at::Tensor measured =
         pass == kernels::Pass::MeasureGrad
             ? unclipped_gradients_of(job_, pieces_)
-            : look_ahead_of(job_.rule, gather(&Slot::momentum), gradients_of(job_, pieces_));
+            : look_ahead_of(job_.rule, gather(&Weight::momentum), gradients_of(job_, pieces_));
     values.copy_(linalg::norms(measured.to(at::kDouble), {1, 2}).flatten());
   }
 
  private:
-  at::Tensor gather(at::Tensor Slot::* array) const { return copies_of(pieces_, array); }
+  at::Tensor gather(at::Tensor Weight::* array) const { return copies_of(pieces_, array); }
 
-  void scatter(at::Tensor values, at::Tensor Slot::* array) const {
+  void scatter(at::Tensor values, at::Tensor Weight::* array) const {
     const std::vector<at::Tensor> targets = views(pieces_, array);
     values = values.to(targets.front().scalar_type());
     if (skip_.defined()) values = at::where(skip_, at::stack(targets), values);
@@ -75,7 +75,7 @@ class BatchStep {
   }
 
   /// A momentum that has decayed into denormals would slow every later step.
-  void scatter_state(at::Tensor& values, at::Tensor Slot::* array) const {
+  void scatter_state(at::Tensor& values, at::Tensor Weight::* array) const {
     at::hardshrink_out(values, values, linalg::smallest_normal(values));
     scatter(values, array);
   }
@@ -83,10 +83,10 @@ class BatchStep {
   at::Tensor look_ahead() const {
     const Rule& rule = job_.rule;
     const at::Tensor grad = gradients_of(job_, pieces_);
-    at::Tensor momentum = gather(&Slot::momentum);
+    at::Tensor momentum = gather(&Weight::momentum);
     at::Tensor ahead = look_ahead_of(rule, momentum, grad);
     momentum.mul_(rule.beta2).add_(grad, 1 - rule.beta2);
-    scatter_state(momentum, &Slot::momentum);
+    scatter_state(momentum, &Weight::momentum);
     return ahead;
   }
 
@@ -103,11 +103,11 @@ class BatchStep {
   at::Tensor adam_direction() const {
     const Rule& rule = job_.rule;
     const at::Tensor grad = gradients_of(job_, pieces_);
-    at::Tensor first = gather(&Slot::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
-    scatter_state(first, &Slot::momentum);
+    at::Tensor first = gather(&Weight::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
+    scatter_state(first, &Weight::momentum);
     at::Tensor second =
-        gather(&Slot::second_moment).mul_(rule.beta2).addcmul_(grad, grad, 1 - rule.beta2);
-    scatter_state(second, &Slot::second_moment);
+        gather(&Weight::second_moment).mul_(rule.beta2).addcmul_(grad, grad, 1 - rule.beta2);
+    scatter_state(second, &Weight::second_moment);
     if (rule.bias_correction) {
       first.div_(bias(rule.beta1));
       second.div_(bias(rule.beta2));
@@ -125,17 +125,17 @@ class BatchStep {
 
   void apply(at::Tensor direction) const {
     const at::Tensor lr = learning_rate();
-    const at::Tensor weights = gather(&Slot::weight);
+    const at::Tensor weights = gather(&Weight::param);
     // A batch has one shape factor. Decay and step are summed first, so that the
     // weight is rounded once.
     direction = direction.mul(lr.mul(pieces_.front().shape_factor));
     if (job_.rule.weight_decay != 0) direction.addcmul_(weights, lr.mul(job_.rule.weight_decay));
     weights.sub_(direction);
     direction.reset();
-    if (job_.group.stochastic_rounding && job_.first_slot().weight.element_size() == 2) {
+    if (job_.group.stochastic_rounding && job_.first_slot().param.element_size() == 2) {
       round_randomly_(weights, pieces_, draws_.step, job_.group.seed);
     }
-    scatter(weights, &Slot::weight);
+    scatter(weights, &Weight::param);
   }
 
   const Job& job_;
@@ -148,7 +148,7 @@ class BatchStep {
 
 }  // namespace
 
-at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Slot::* array) {
+at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Weight::* array) {
   return at::stack(views(pieces, array)).to(pieces.front().slot->momentum.options());
 }
 
@@ -182,7 +182,7 @@ at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& 
 
 void run_portable(Job job) {
   // A CPU gains nothing from large batches, and malloc holds on to more than their live bytes.
-  const int64_t copies = job.first_slot().weight.is_cpu() ? 4 * kLiveCopies : kLiveCopies;
+  const int64_t copies = job.first_slot().param.is_cpu() ? 4 * kLiveCopies : kLiveCopies;
   for (const std::span<const Piece> batch : batches_of(job.pieces, job.most_elements(copies))) {
     BatchStep(job, batch).run();
   }

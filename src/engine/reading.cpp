@@ -39,7 +39,7 @@ class AskedAhead final : public Potential {
 
   void ask(const Job& job, std::span<const Piece> pieces) {
     const at::Tensor ahead =
-        look_ahead_of(job.rule, copies_of(pieces, &Slot::momentum), gradients_of(job, pieces));
+        look_ahead_of(job.rule, copies_of(pieces, &Weight::momentum), gradients_of(job, pieces));
     // Cloned, since a potential may hand out one buffer again and again.
     const at::Tensor stored = directions_of(job, ahead, draws_of(pieces)).clone();
     const at::Tensor directions = job.group.transposed ? stored.mT() : stored;
@@ -78,9 +78,9 @@ class AskedAhead final : public Potential {
 };
 
 /// The slots that will step, for as long as their directions fit in `bytes`, which is reduced.
-std::vector<Slot> slots_within(const Group& group, int64_t& bytes) {
-  std::vector<Slot> slots;
-  for (const Slot& slot : group.slots) {
+std::vector<Weight> slots_within(const Group& group, int64_t& bytes) {
+  std::vector<Weight> slots;
+  for (const Weight& slot : group.weights) {
     if (!slot.grad.defined() || distributed::is_shared(slot, group)) continue;
     if (std::cmp_greater(slot.momentum.nbytes(), bytes)) continue;
     bytes -= static_cast<int64_t>(slot.momentum.nbytes());
@@ -91,13 +91,13 @@ std::vector<Slot> slots_within(const Group& group, int64_t& bytes) {
 
 }  // namespace
 
-void read_matrices(const Group& group, std::vector<Slot> slots, const LossScale& loss_scale,
+void read_matrices(const Group& group, std::vector<Weight> slots, const LossScale& loss_scale,
                    const BatchReader& read) {
   if (std::ranges::all_of(group.rules, &Rule::is_adam)) return;
-  for (Slot& slot : slots) {
-    for (at::Tensor* array : {&slot.weight, &slot.grad, &slot.momentum}) *array = plain(*array);
+  for (Weight& slot : slots) {
+    for (at::Tensor* array : {&slot.param, &slot.grad, &slot.momentum}) *array = plain(*array);
   }
-  const auto kind = [](const Slot& slot) {
+  const auto kind = [](const Weight& slot) {
     return std::pair(slot.momentum.device(), slot.momentum.scalar_type());
   };
   for (auto begin = slots.begin(); begin != slots.end();) {
@@ -109,7 +109,7 @@ void read_matrices(const Group& group, std::vector<Slot> slots, const LossScale&
     for (size_t rule = 0; rule < group.rules.size(); ++rule) {
       if (group.rules[rule].is_adam()) continue;
       Job job{group, group.rules[rule], {}, {}, here};
-      for (const Slot& slot : std::span(begin, end)) append_pieces(slot, group, rule, job.pieces);
+      for (const Weight& slot : std::span(begin, end)) append_pieces(slot, group, rule, job.pieces);
       if (job.pieces.empty()) continue;
       for (const auto batch : batches_of(job.pieces, job.most_elements(kLiveCopies))) {
         read(job, batch);

@@ -11,7 +11,7 @@ using BatchReader = std::function<void(const Job&, std::span<const Piece>)>;
 
 /// Shows `read` every matrix of `slots` that follows a potential, in batches of one shape. The
 /// slots belong to `group` and have their state.
-void read_matrices(const Group& group, std::vector<Slot> slots, const LossScale& loss_scale,
+void read_matrices(const Group& group, std::vector<Weight> slots, const LossScale& loss_scale,
                    const BatchReader& read);
 
 /// A copy of each group in which a potential of the user's own has already been asked for the

@@ -44,7 +44,7 @@ void round_randomly_(const at::Tensor& values, std::span<const Piece> pieces,
   const at::Tensor keys = linalg::keys_of(streams, steps);
   const at::Tensor offset = linalg::integers_on(offsets, steps.device());
   const at::Tensor pitch = linalg::integers_on(pitches, steps.device());
-  const bool is_float16 = pieces.front().slot->weight.scalar_type() == at::kHalf;
+  const bool is_float16 = pieces.front().slot->param.scalar_type() == at::kHalf;
 
   const int64_t columns = values.size(2);
   const at::Tensor flat = values.view({values.size(0), 1, -1});

@@ -7,14 +7,14 @@
 namespace rankone::engine {
 namespace {
 
-constexpr std::array kWrittenArrays{&Slot::weight, &Slot::momentum, &Slot::second_moment};
+constexpr std::array kWrittenArrays{&Weight::param, &Weight::momentum, &Weight::second_moment};
 
 bool is_plain(const at::Tensor& tensor) {
   return !tensor.defined() || (tensor.is_contiguous() && !tensor.is_neg());
 }
 
-bool has_plain_grad_dtype(const Slot& slot) {
-  return slot.grad.dtype() == slot.weight.dtype() || slot.grad.dtype() == slot.momentum.dtype();
+bool has_plain_grad_dtype(const Weight& slot) {
+  return slot.grad.dtype() == slot.param.dtype() || slot.grad.dtype() == slot.momentum.dtype();
 }
 
 at::Tensor scalar_on(const at::Tensor& scalar, at::Device device, at::ScalarType dtype) {
@@ -23,35 +23,35 @@ at::Tensor scalar_on(const at::Tensor& scalar, at::Device device, at::ScalarType
 
 }  // namespace
 
-bool needs_staging(const Slot& slot) {
+bool needs_staging(const Weight& slot) {
   return !is_plain(slot.grad) || !has_plain_grad_dtype(slot) ||
          !std::ranges::all_of(kWrittenArrays, [&](auto array) { return is_plain(slot.*array); });
 }
 
-Slot staged(Slot slot) {
+Weight staged(Weight slot) {
   if (!has_plain_grad_dtype(slot)) slot.grad = slot.grad.to(slot.momentum.scalar_type());
-  for (at::Tensor* tensor : {&slot.weight, &slot.grad, &slot.momentum, &slot.second_moment}) {
+  for (at::Tensor* tensor : {&slot.param, &slot.grad, &slot.momentum, &slot.second_moment}) {
     if (!is_plain(*tensor)) *tensor = tensor->clone(at::MemoryFormat::Contiguous);
   }
   return slot;
 }
 
-void unstage(const Slot& copy, const Slot& original) {
+void unstage(const Weight& copy, const Weight& original) {
   for (const auto array : kWrittenArrays) {
     if (!is_plain(original.*array)) (original.*array).copy_(copy.*array);
   }
 }
 
-std::tuple<at::Device, at::ScalarType, at::ScalarType> kind_of(const Slot* slot) {
-  return {slot->weight.device(), slot->weight.scalar_type(), slot->grad.scalar_type()};
+std::tuple<at::Device, at::ScalarType, at::ScalarType> kind_of(const Weight* slot) {
+  return {slot->param.device(), slot->param.scalar_type(), slot->grad.scalar_type()};
 }
 
-void for_each_kind(std::vector<const Slot*> slots,
-                   c10::function_ref<void(std::span<const Slot* const>)> visit) {
+void for_each_kind(std::vector<const Weight*> slots,
+                   c10::function_ref<void(std::span<const Weight* const>)> visit) {
   for (auto begin = slots.begin(); begin != slots.end();) {
     const auto end = std::stable_partition(
         begin, slots.end(),
-        [wanted = kind_of(*begin)](const Slot* slot) { return kind_of(slot) == wanted; });
+        [wanted = kind_of(*begin)](const Weight* slot) { return kind_of(slot) == wanted; });
     visit({begin, end});
     begin = end;
   }
@@ -62,17 +62,17 @@ LossScale loss_scale_on(const LossScale& given, at::Device device) {
           scalar_on(given.found_inf, device, at::kFloat)};
 }
 
-Job job_for(const Slot& slot, const Group& group, const Rule& rule, const LossScale& loss_scale) {
-  const at::Device device = slot.weight.device();
+Job job_for(const Weight& slot, const Group& group, const Rule& rule, const LossScale& loss_scale) {
+  const at::Device device = slot.param.device();
   return {.group = group,
           .rule = rule,
           .device_lr = scalar_on(group.device_lr, device, slot.momentum.scalar_type()),
           .loss_scale = loss_scale_on(loss_scale, device)};
 }
 
-void count_step(std::span<const Slot* const> slots, const LossScale& loss_scale) {
+void count_step(std::span<const Weight* const> slots, const LossScale& loss_scale) {
   std::vector<at::Tensor> steps;
-  for (const Slot* slot : slots) {
+  for (const Weight* slot : slots) {
     steps.push_back(slot->step);
     // The kernels write through raw pointers, which autograd cannot see.
     for (const auto array : kWrittenArrays) {

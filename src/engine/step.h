@@ -4,6 +4,7 @@
 #include <rankone/potential.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -44,13 +45,16 @@ struct Rule {
   bool is_adam() const { return potential == nullptr; }
 };
 
+using State = std::map<std::string, at::Tensor, std::less<>>;
+
 /// A weight and its state. A slot with no gradient is left alone. The step allocates state that is
 /// undefined, for the caller to keep.
-struct Slot {
+struct Weight {
   std::string name;
   int64_t index = 0;  ///< The position in the optimizer, which keys the random streams.
-  at::Tensor weight;
+  at::Tensor param;
   at::Tensor grad;
+  State state;               ///< Empty, or all that declare_state names.
   at::Tensor step;           ///< An int64 scalar on the weight's device.
   at::Tensor momentum;       ///< Shaped like the weight, in state_dtype(weight).
   at::Tensor second_moment;  ///< The same, where any of the group's rules is Adam.
@@ -59,7 +63,7 @@ struct Slot {
 };
 
 struct Group {
-  std::vector<Slot> slots;
+  std::vector<Weight> weights;
   std::vector<Rule> rules;     ///< One, or one for each part of `split`.
   std::vector<int64_t> split;  ///< The output sizes of a fused weight's parts.
   Layout layout = Layout::Unset;
@@ -74,6 +78,12 @@ struct Group {
   std::optional<bool> fused;  ///< Empty: our kernels on a CPU, and ATen elsewhere.
   bool stochastic_rounding = true;
   int64_t seed = 0;
+
+  std::string momentum_name = "momentum_buffer";
+  std::vector<int64_t> split_of;
+  bool cautious_decay = false;
+  std::optional<at::ScalarType> state_dtype;
+  std::string description;  ///< The settings that ranks must agree on, each ended by a newline.
 
   /// Replaces the device's own kernels. This is how the CUDA kernels are tested on a CPU.
   const kernels::Backend* backend = nullptr;
@@ -91,6 +101,9 @@ at::ScalarType state_dtype(const at::Tensor& weight);
 /// Throws, naming the parameter, if a weight's shape does not suit the group, or if state that is
 /// defined does not suit its weight. Gradients are not looked at.
 void check_group(const Group& group);
+
+/// Points the step, momentum and second moment of each weight at its state.
+void bind_state(Group& group);
 
 /// One optimizer step. Every group is checked before anything changes. With shardings, it is a
 /// collective.

@@ -15,7 +15,7 @@
 namespace rankone::engine {
 namespace {
 
-void check_shape(const Slot& slot, const Group& group) {
+void check_shape(const Weight& slot, const Group& group) {
   const at::IntArrayRef sizes = whole_sizes(slot);
   const bool needs_matrices = !std::ranges::all_of(group.rules, is_elementwise);
   TORCH_CHECK_VALUE(sizes.size() != 3 || group.layout != Layout::Unset || !needs_matrices,
@@ -42,27 +42,27 @@ void check_shape(const Slot& slot, const Group& group) {
   }
 }
 
-void check_writable(const at::Tensor& tensor, std::string_view what, const Slot& slot) {
+void check_writable(const at::Tensor& tensor, std::string_view what, const Weight& slot) {
   TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, what, slot.name,
                     " must own its elements, but is expanded, with strides ", tensor.strides());
   TORCH_CHECK_VALUE(!tensor.is_inference(), what, slot.name,
                     " was made under inference mode, so it cannot be updated");
 }
 
-void check_state(const at::Tensor& state, std::string_view what, const Slot& slot,
+void check_state(const at::Tensor& state, std::string_view what, const Weight& slot,
                  at::IntArrayRef sizes, at::ScalarType dtype) {
   TORCH_CHECK_VALUE(state.defined(), what, slot.name, " is missing from its state");
   TORCH_CHECK_VALUE(state.sizes() == sizes && state.scalar_type() == dtype &&
-                        state.device() == slot.weight.device() && state.layout() == at::kStrided &&
+                        state.device() == slot.param.device() && state.layout() == at::kStrided &&
                         !state.key_set().has(c10::DispatchKey::Python),
                     what, slot.name, " must be a dense ", dtype, " tensor of shape ", sizes, " on ",
-                    slot.weight.device(), ", but is ", state.toString(), " of shape ",
-                    state.sizes(), " on ", state.device());
+                    slot.param.device(), ", but is ", state.toString(), " of shape ", state.sizes(),
+                    " on ", state.device());
   check_writable(state, what, slot);
 }
 
-void check_slot(const Slot& slot, const Group& group) {
-  const at::Tensor& weight = slot.weight;
+void check_slot(const Weight& slot, const Group& group) {
+  const at::Tensor& weight = slot.param;
   linalg::check_supported(weight, "", slot.name);
   check_writable(weight, "", slot);
   check_shape(slot, group);
@@ -101,11 +101,13 @@ const kernels::Backend* backend_of(const Group& group, at::Device device) {
   return linalg::backend_for(device);
 }
 
-void check_group(const Group& group) {
+void check_group(const Group& given) {
+  Group group = given;
+  bind_state(group);
   check_rules(group);
-  for (const Slot& slot : group.slots) {
+  for (const Weight& slot : group.weights) {
     // A frozen weight may be anything, such as the integers of a quantized model.
-    if (slot.weight.requires_grad() || slot.weight.is_floating_point() || slot.step.defined()) {
+    if (slot.param.requires_grad() || slot.step.defined()) {
       check_slot(slot, group);
     }
   }
@@ -114,13 +116,13 @@ void check_group(const Group& group) {
 void check_step(const Group& group) {
   check_rules(group);
   std::optional<at::Device> checked_device;
-  for (const Slot& slot : group.slots) {
+  for (const Weight& slot : group.weights) {
     if (!slot.grad.defined()) continue;
     check_slot(slot, group);
     linalg::check_supported(slot.grad, "the gradient of ", slot.name);
-    const at::Device device = slot.weight.device();
-    TORCH_CHECK_VALUE(slot.grad.sizes() == slot.weight.sizes() && slot.grad.device() == device,
-                      "the gradient of ", slot.name, " must have shape ", slot.weight.sizes(),
+    const at::Device device = slot.param.device();
+    TORCH_CHECK_VALUE(slot.grad.sizes() == slot.param.sizes() && slot.grad.device() == device,
+                      "the gradient of ", slot.name, " must have shape ", slot.param.sizes(),
                       " on ", device, ", but has shape ", slot.grad.sizes(), " on ",
                       slot.grad.device());
     if (group.fused == true && device != checked_device) {

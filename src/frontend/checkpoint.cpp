@@ -27,7 +27,7 @@ using torch::serialize::OutputArchive;
 constexpr int64_t kFormatVersion = 1;
 
 std::string group_prefix(size_t position) { return c10::str("group/", position, '/'); }
-std::string slot_prefix(const engine::Slot& slot) {
+std::string slot_prefix(const engine::Weight& slot) {
   return c10::str("parameter/", slot.index, '/');
 }
 
@@ -48,9 +48,9 @@ void write_options(OutputArchive& archive, const std::string& prefix, const Opti
   if (options.potential) archive.write(prefix + "potential", options.potential->name());
 }
 
-void write_slot(OutputArchive& archive, const engine::Slot& slot) {
+void write_slot(OutputArchive& archive, const engine::Weight& slot) {
   const std::string prefix = slot_prefix(slot);
-  archive.write(prefix + "shape", slot.weight.sizes().vec());
+  archive.write(prefix + "shape", slot.param.sizes().vec());
   for (const auto& [key, tensor] : {std::pair("step", slot.step),
                                     {"momentum", slot.momentum},
                                     {"second_moment", slot.second_moment}}) {
@@ -110,16 +110,16 @@ OptionValues read_options(InputArchive& archive, const std::string& prefix,
 }
 
 /// Fills in copies of the saved state, on the weight's device and in its memory format.
-void read_slot(InputArchive& archive, engine::Slot& slot, bool needs_second_moment) {
+void read_slot(InputArchive& archive, engine::Weight& slot, bool needs_second_moment) {
   const std::string prefix = slot_prefix(slot);
   const auto check_shape = [&](const char* key, at::IntArrayRef shape) {
-    TORCH_CHECK_VALUE(shape == slot.weight.sizes(), slot.name, " has shape ", slot.weight.sizes(),
+    TORCH_CHECK_VALUE(shape == slot.param.sizes(), slot.name, " has shape ", slot.param.sizes(),
                       ", but the checkpoint's ", key, " has shape ", shape);
   };
   const auto read_moment = [&](const char* key) {
     const at::Tensor saved = required(archive, prefix + key).toTensor();
     check_shape(key, saved.sizes());
-    return at::empty_like(slot.weight, engine::state_dtype(slot.weight)).copy_(saved);
+    return at::empty_like(slot.param, engine::state_dtype(slot.param)).copy_(saved);
   };
 
   check_shape("parameter", required(archive, prefix + "shape").toIntVector());
@@ -128,9 +128,11 @@ void read_slot(InputArchive& archive, engine::Slot& slot, bool needs_second_mome
   const at::Tensor& step = saved_step.toTensor();
   TORCH_CHECK_VALUE(step.dim() == 0 && step.item<int64_t>() >= 0, "the checkpoint's step of ",
                     slot.name, " must be a count, but is ", step);
-  slot.step = step.to(slot.weight.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true);
+  slot.step = step.to(slot.param.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true);
   slot.momentum = read_moment("momentum");
   if (needs_second_moment) slot.second_moment = read_moment("second_moment");
+  slot.state = {
+      {"step", slot.step}, {"momentum_buffer", slot.momentum}, {"exp_avg_sq", slot.second_moment}};
 }
 
 }  // namespace
@@ -144,7 +146,7 @@ void Optimizer::save(OutputArchive& archive) const {
   write_options(archive, "defaults/", defaults);
   for (size_t position = 0; position < groups.size(); ++position) {
     write_options(archive, group_prefix(position), values_of(param_groups_[position].options()));
-    for (const engine::Slot& slot : groups[position].slots) write_slot(archive, slot);
+    for (const engine::Weight& slot : groups[position].weights) write_slot(archive, slot);
   }
 }
 
@@ -163,10 +165,10 @@ void Optimizer::load(InputArchive& archive) {
         read_options(archive, group_prefix(options.size()), values_of(current.options())));
     engine::Group& group = groups.emplace_back(optim::to_engine(options.back()));
     for (const at::Tensor& weight : current.params()) {
-      engine::Slot slot{name_of(weight, index), index, weight, {}, {}, {}, {}};
+      engine::Weight slot{name_of(weight, index), index, weight, {}, {}, {}, {}};
       ++index;
       read_slot(archive, slot, std::ranges::any_of(group.rules, &engine::Rule::is_adam));
-      if (weight.is_floating_point()) group.slots.push_back(std::move(slot));
+      if (weight.is_floating_point()) group.weights.push_back(std::move(slot));
     }
     engine::check_group(group);
   }

@@ -44,7 +44,7 @@ void check_new_groups(const std::vector<optim::RoutedGroup>& groups,
                         " appears in more than one parameter group");
       // Quantized and other frozen tensors are welcome for as long as they get no gradient.
       if (weight.is_floating_point())
-        checked.slots.push_back({name, index, weight, {}, {}, {}, {}});
+        checked.weights.push_back({name, index, weight, {}, {}, {}, {}});
     }
     engine::check_group(checked);
   }
@@ -168,7 +168,7 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
   std::vector<engine::Group> groups;
   int64_t index = 0;
   for (const auto& group : param_groups_) {
-    auto& slots = groups.emplace_back(optim::to_engine(values_of(group.options()))).slots;
+    auto& slots = groups.emplace_back(optim::to_engine(values_of(group.options()))).weights;
     slots.reserve(group.params().size());
     for (const at::Tensor& weight : group.params()) {
       slots.push_back({name_of(weight, index), index, weight, weight.grad(), {}, {}, {}});
@@ -177,19 +177,20 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
       const auto found = state_.find(weight.unsafeGetTensorImpl());
       if (found == state_.end()) continue;
       const auto& state = dynamic_cast<const ParameterState&>(*found->second);
-      slots.back().step = state.step();
-      slots.back().momentum = state.momentum_buffer();
-      slots.back().second_moment = state.exp_avg_sq();
+      slots.back().state = {{"step", state.step()},
+                            {"momentum_buffer", state.momentum_buffer()},
+                            {"exp_avg_sq", state.exp_avg_sq()}};
     }
+    engine::bind_state(groups.back());
   }
   return groups;
 }
 
 void Optimizer::keep_state(const std::vector<engine::Group>& groups) {
   for (const engine::Group& group : groups) {
-    for (const engine::Slot& slot : group.slots) {
+    for (const engine::Weight& slot : group.weights) {
       if (!slot.step.defined()) continue;
-      auto& state = state_[slot.weight.unsafeGetTensorImpl()];
+      auto& state = state_[slot.param.unsafeGetTensorImpl()];
       if (!state) state = std::make_unique<ParameterState>();
       dynamic_cast<ParameterState&>(*state)
           .step(slot.step)

@@ -8,8 +8,8 @@
 namespace rankone::engine::distributed {
 namespace {
 
-bool may_communicate(const Slot& slot, const Group& group) {
-  if (!is_shared(slot, group) || !slot.weight.is_floating_point()) return false;
+bool may_communicate(const Weight& slot, const Group& group) {
+  if (!is_shared(slot, group) || !slot.param.is_floating_point()) return false;
   for (size_t rule = 0; rule < group.rules.size(); ++rule) {
     if (std::ranges::any_of(matrices_of(slot, group, rule), &Matrix::communicates)) return true;
   }
@@ -20,7 +20,7 @@ bool may_communicate(const Slot& slot, const Group& group) {
 std::vector<Collectives*> groups_to_check(std::span<const Group> groups) {
   std::vector<Collectives*> found;
   for (const Group& group : groups) {
-    for (const Slot& slot : group.slots) {
+    for (const Weight& slot : group.weights) {
       if (!slot.sharding) continue;
       Collectives* ranks = slot.sharding->ranks.get();
       ranks->counts = {};
@@ -37,7 +37,7 @@ std::vector<std::string> facts_of(std::span<const Group> groups, const Collectiv
                                   std::string outlook) {
   std::vector<std::string> facts{std::move(outlook)};
   for (const Group& group : groups) {
-    for (const Slot& slot : group.slots) {
+    for (const Weight& slot : group.weights) {
       if (!slot.sharding || slot.sharding->ranks.get() != &ranks) continue;
       facts.push_back((slot.grad.defined() ? "a gradient for " : "no gradient for ") + slot.name);
     }
@@ -47,16 +47,16 @@ std::vector<std::string> facts_of(std::span<const Group> groups, const Collectiv
 
 }  // namespace
 
-void check_sharding(const Slot& slot, const Group& group) {
+void check_sharding(const Weight& slot, const Group& group) {
   const Sharding& sharding = *slot.sharding;
   if (sharding.is_replicated()) return;
   std::vector<int64_t> expected;
   for (const Range& range : sharding.boxes.at(sharding.ranks->rank())) {
     expected.push_back(range.count);
   }
-  TORCH_CHECK_VALUE(slot.weight.sizes() == expected, "by its placements, this rank's shard of ",
+  TORCH_CHECK_VALUE(slot.param.sizes() == expected, "by its placements, this rank's shard of ",
                     slot.name, " must have shape ", at::IntArrayRef(expected),
-                    ", but it has shape ", slot.weight.sizes());
+                    ", but it has shape ", slot.param.sizes());
   // Only past two dimensions can a shard fail to be a rectangle.
   for (size_t rule = 0; rule < group.rules.size() && sharding.sizes.size() > 2; ++rule) {
     matrices_of(slot, group, rule);

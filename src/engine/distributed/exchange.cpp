@@ -197,11 +197,12 @@ class BucketStep {
                       .backend = original.group.backend};
     const Rule rule{.potential = original.rule.potential};
     Job job{group, rule, {}, {}, {.found_inf = original.loss_scale.found_inf}};
-    std::vector<Slot> slots(matrices.size());
+    std::vector<Weight> slots(matrices.size());
     for (size_t i = 0; i < matrices.size(); ++i) {
       const Piece& whole = matrices[i]->whole;
       const at::Tensor& values = tasks.at(matrices[i]).look_ahead;
-      slots[i] = {whole.slot->name, whole.slot->index, values, values, whole.slot->step, values};
+      slots[i] = {
+          whole.slot->name, whole.slot->index, values, values, {}, whole.slot->step, values};
       job.pieces.push_back(
           {&slots[i], 0, whole.rows, whole.columns, whole.columns, whole.block, 1});
     }

@@ -30,7 +30,7 @@ struct Region {
   auto operator<=>(const Region&) const = default;
 };
 
-Reading reading_of(const Slot& slot, const Group& group, const Rule& rule) {
+Reading reading_of(const Weight& slot, const Group& group, const Rule& rule) {
   const at::IntArrayRef sizes = whole_sizes(slot);
   if (group.layout == Layout::Stack && sizes.size() > 2) {
     return {sizes.size() - 2, sizes.size() - 1};
@@ -48,7 +48,7 @@ Reading reading_of(const Slot& slot, const Group& group, const Rule& rule) {
 }
 
 /// The box's indices in dimensions [begin, end), flattened into one.
-Range flattened(const Slot& slot, const Box& box, size_t begin, size_t end) {
+Range flattened(const Weight& slot, const Box& box, size_t begin, size_t end) {
   const at::IntArrayRef sizes = whole_sizes(slot);
   Range range{0, 1};
   for (size_t dim = begin; dim < end; ++dim) {
@@ -61,7 +61,7 @@ Range flattened(const Slot& slot, const Box& box, size_t begin, size_t end) {
   return range;
 }
 
-std::vector<Region> regions_of(const Slot& slot, Reading reading) {
+std::vector<Region> regions_of(const Weight& slot, Reading reading) {
   const auto region_of = [&](const Box& box) {
     return Region{flattened(slot, box, 0, reading.rows),
                   flattened(slot, box, reading.rows, reading.columns),
@@ -71,7 +71,7 @@ std::vector<Region> regions_of(const Slot& slot, Reading reading) {
   for (const Box& box : slot.sharding->boxes) regions.push_back(region_of(box));
   if (slot.sharding->is_replicated()) {
     Box all;
-    for (const int64_t size : slot.weight.sizes()) all.push_back({0, size});
+    for (const int64_t size : slot.param.sizes()) all.push_back({0, size});
     regions.assign(slot.sharding->ranks->size(), region_of(all));
   }
   return regions;
@@ -85,7 +85,7 @@ std::vector<int> copy_numbers(const std::vector<Region>& regions) {
   return numbers;
 }
 
-std::vector<Piece> whole_pieces(const Slot& slot, const Group& group, size_t rule,
+std::vector<Piece> whole_pieces(const Weight& slot, const Group& group, size_t rule,
                                 const Stacking& stacking) {
   std::vector<Piece> pieces;
   append_pieces(slot, group, rule, stacking, pieces);
@@ -141,7 +141,7 @@ Rule rule_of_matrices(const Rule& rule) {
   return result;
 }
 
-std::vector<Matrix> matrices_of(const Slot& slot, const Group& group, size_t rule) {
+std::vector<Matrix> matrices_of(const Weight& slot, const Group& group, size_t rule) {
   const Rule& settings = group.rules[rule];
   const at::IntArrayRef sizes = whole_sizes(slot);
   const Reading reading = reading_of(slot, group, settings);

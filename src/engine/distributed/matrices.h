@@ -32,7 +32,7 @@ struct Matrix {
   int owner = 0;
   WholeScalings scalings;
 
-  const Slot& slot() const { return *whole.slot; }
+  const Weight& slot() const { return *whole.slot; }
   Collectives& ranks() const { return *slot().sharding->ranks; }
   bool is_cut() const { return fragments.front().elements() < whole.elements(); }
   bool communicates() const { return needs_clip_norm || needs_step_norm || needs_owner; }
@@ -47,7 +47,7 @@ Rule rule_of_matrices(const Rule& rule);
 
 /// The slot's matrices that follow `group.rules[rule]`, with no job yet. Throws, naming the
 /// parameter, if some rank's shard is not a rectangle of them.
-std::vector<Matrix> matrices_of(const Slot& slot, const Group& group, size_t rule);
+std::vector<Matrix> matrices_of(const Weight& slot, const Group& group, size_t rule);
 
 /// Roughly how many floating-point operations the matrix's direction takes.
 double flops_of(const Matrix& matrix);

@@ -64,7 +64,7 @@ at::Tensor local_norms(const Matrices& matrices, Pass pass, const at::TensorOpti
 
 void share(const Matrices& all, Pass pass, at::Tensor WholeScalings::* result) {
   const auto collective_key = [](const Matrix& matrix) {
-    return std::pair(&matrix.ranks(), matrix.slot().weight.device());
+    return std::pair(&matrix.ranks(), matrix.slot().param.device());
   };
   for (const Matrices& matrices : partition(all, collective_key)) {
     const auto [ranks, device] = collective_key(*matrices.front());

@@ -18,10 +18,10 @@ class SharedStep {
 
   void add(const Group& group) {
     const size_t first_job = jobs_.size();
-    for (const Slot& original : group.slots) {
+    for (const Weight& original : group.weights) {
       if (!original.grad.defined() || !is_shared(original, group)) continue;
       originals_.push_back(&original);
-      const Slot& slot = slots_.emplace_back(staged(original));
+      const Weight& slot = slots_.emplace_back(staged(original));
       const size_t jobs = jobs_for(slot, group, first_job);
       for (size_t rule = 0; rule < group.rules.size(); ++rule) {
         for (Matrix& matrix : matrices_of(slot, group, rule)) {
@@ -52,12 +52,12 @@ class SharedStep {
 
  private:
   struct Entry {
-    const Slot* like;
+    const Weight* like;
     Job job;
   };
 
   /// Where the group's jobs for slots of this kind start, one for each rule.
-  size_t jobs_for(const Slot& slot, const Group& group, size_t first) {
+  size_t jobs_for(const Weight& slot, const Group& group, size_t first) {
     for (; first < jobs_.size(); first += group.rules.size()) {
       if (kind_of(jobs_[first].like) == kind_of(&slot)) return first;
     }
@@ -86,7 +86,7 @@ class SharedStep {
   }
 
   void finish() const {
-    std::vector<const Slot*> stepped;
+    std::vector<const Weight*> stepped;
     for (size_t i = 0; i < slots_.size(); ++i) {
       unstage(slots_[i], *originals_[i]);
       stepped.push_back(&slots_[i]);
@@ -95,8 +95,8 @@ class SharedStep {
   }
 
   const LossScale& loss_scale_;
-  std::vector<const Slot*> originals_;
-  std::deque<Slot> slots_;
+  std::vector<const Weight*> originals_;
+  std::deque<Weight> slots_;
   std::deque<Rule> rules_;
   std::deque<Entry> jobs_;
   std::deque<Matrix> matrices_;
@@ -105,7 +105,7 @@ class SharedStep {
 
 }  // namespace
 
-bool is_shared(const Slot& slot, const Group& group) {
+bool is_shared(const Weight& slot, const Group& group) {
   return slot.sharding &&
          (!slot.sharding->is_replicated() || std::ranges::any_of(group.rules, is_matrix_rule));
 }

@@ -57,19 +57,19 @@ struct Case {
       return values.slice(0, misalignment).view(shape);
     };
     std::array groups{group(path)};
-    std::vector<engine::Slot>& slots = groups[0].slots;
+    std::vector<engine::Weight>& slots = groups[0].weights;
     const auto weights = [&] {
       std::vector<at::Tensor> flat;
       flat.reserve(slots.size());
-      for (const engine::Slot& slot : slots) flat.push_back(slot.weight.flatten());
+      for (const engine::Weight& slot : slots) flat.push_back(slot.param.flatten());
       return at::cat(flat).to(at::kDouble);
     };
     for (const auto& shape : shapes) {
-      slots.push_back({.index = std::ssize(slots), .weight = random(shape, 0.01)});
+      slots.push_back({.index = std::ssize(slots), .param = random(shape, 0.01)});
     }
     const at::Tensor before = weights();
     for (int step = 0; step < 3; ++step) {
-      for (engine::Slot& slot : slots) slot.grad = random(slot.weight.sizes(), grad_scale);
+      for (engine::Weight& slot : slots) slot.grad = random(slot.param.sizes(), grad_scale);
       engine::step(groups);
     }
     return weights().sub(before);
@@ -123,9 +123,9 @@ TEST_P(CudaRule, ChangesNothingAfterAnOverflow) {
   std::array groups{Case{settings_for({GetParam()}), {}}.group(Path::Cuda)};
   const at::Tensor weight = at::full({8, 8}, 1.0, at::kFloat);
   const at::Tensor found_inf = at::full({}, 0.0, at::kFloat);
-  groups[0].slots.push_back({.weight = weight, .grad = weight.clone()});
+  groups[0].weights.push_back({.param = weight, .grad = weight.clone()});
   engine::step(groups, {.found_inf = found_inf});
-  const engine::Slot& slot = groups[0].slots[0];
+  const engine::Weight& slot = groups[0].weights[0];
   const at::Tensor weight_before = weight.clone();
   const at::Tensor momentum_before = slot.momentum.clone();
   ASSERT_FALSE(weight.equal(slot.grad));
@@ -149,13 +149,13 @@ TEST(CudaRounding, IsKeyedOnThePlaceInTheWholeTensor) {
   const at::Tensor whole = at::full({6, 40}, 1.0, at::kBFloat16);
   const at::Tensor shard = at::full({4, 21}, 1.0, at::kBFloat16);
   std::array groups{lion.group(Path::Portable)};
-  groups[0].slots.push_back({.weight = whole, .grad = whole.clone()});
+  groups[0].weights.push_back({.param = whole, .grad = whole.clone()});
   engine::step(groups);
 
-  const engine::Slot slot{.weight = shard,
-                          .grad = shard.clone(),
-                          .step = at::full({}, 0, at::kLong),
-                          .momentum = at::full(shard.sizes(), 0.0, at::kFloat)};
+  const engine::Weight slot{.param = shard,
+                            .grad = shard.clone(),
+                            .step = at::full({}, 0, at::kLong),
+                            .momentum = at::full(shard.sizes(), 0.0, at::kFloat)};
   engine::Job job{groups[0], groups[0].rules[0]};
   engine::append_pieces(slot, groups[0], 0, job.pieces);
   job.pieces[0].place_shift = (2 * 40) + 19;
