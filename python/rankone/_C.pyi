@@ -25,6 +25,21 @@ class Potential:
         self, batch: torch.Tensor, step: torch.Tensor, index: Sequence[int], block: Sequence[int], /
     ) -> torch.Tensor: ...
 
+class Model:
+    # Each is (path, classes, integers, parameters' shapes), as in src/routing/facts.h.
+    def __init__(self, modules: Sequence[tuple[Any, ...]], /) -> None: ...
+
+class Facts:
+    name: str
+    def __init__(
+        self,
+        names: Sequence[str],
+        shape: Sequence[int],
+        trainable: bool,
+        model: Model | None,
+        /,
+    ) -> None: ...
+
 class Ranks:
     def __init__(self, group_name: str) -> None: ...
     def check_agreement(self, device: torch.device, facts: Sequence[str]) -> None: ...

@@ -6,11 +6,11 @@
 #include "bases/bases.h"
 #include "bindings/distributed.h"
 #include "bindings/potentials.h"
+#include "bindings/routing.h"
 #include "bindings/settings.h"
 #include "engine/distributed/sharding.h"
 #include "engine/observe.h"
 #include "potentials/matrix.h"
-#include "routing/names.h"
 
 namespace rankone::bindings {
 namespace {
@@ -109,12 +109,6 @@ double lyapunov_excess(const py::sequence& descriptions) {
   return engine::lyapunov_excess(groups);
 }
 
-std::string_view role_name(std::string_view name) {
-  constexpr std::array kNames{"other", "embedding",       "head",   "norm_or_bias", "query",
-                              "key",   "query_key_value", "experts"};
-  return kNames.at(static_cast<size_t>(optim::role_of_name(name)));
-}
-
 at::Tensor hadamard(const at::Tensor& x, int64_t seed, int64_t step, int64_t index, int64_t block,
                     bool inverse) {
   potentials::check_matrix(x, "hadamard");
@@ -149,7 +143,7 @@ void define(py::module_& module) {
   module.def("observe", observe, "groups"_a, "grad_scale"_a);
   module.def("lyapunov_excess", lyapunov_excess, "groups"_a);
   define_potentials(module);
-  module.def("role_of_name", role_name, "name"_a);
+  define_routing(module);
   module.def(
       "orthogonalize",
       [](const at::Tensor& m, const py::dict& settings) {

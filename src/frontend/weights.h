@@ -10,6 +10,9 @@
 
 namespace rankone::optim {
 
+using routing::NameRole;
+using routing::role_of_name;
+
 /// A parameter and what its layer, its name or its shape says about it.
 struct Weight {
   enum class Kind : uint8_t {

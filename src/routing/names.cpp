@@ -2,19 +2,13 @@
 
 #include <algorithm>
 #include <cctype>
-#include <initializer_list>
 #include <string>
 #include <vector>
 
-namespace rankone::optim {
+namespace rankone::routing {
 namespace {
 
 using Words = std::vector<std::string>;
-using Vocabulary = std::initializer_list<std::string_view>;
-
-bool is_one_of(std::string_view word, Vocabulary vocabulary) {
-  return std::ranges::find(vocabulary, word) != vocabulary.end();
-}
 
 bool has_one_of(const Words& words, Vocabulary vocabulary) {
   return std::ranges::any_of(words, [&](const auto& word) { return is_one_of(word, vocabulary); });
@@ -131,6 +125,21 @@ bool is_expert_stack(const Words& path) {
 
 }  // namespace
 
+bool has_component(std::string_view name, Vocabulary components) {
+  return has_one_of(split_lowercase(name, '.'), components);
+}
+
+bool names_a_convolution(std::string_view name) {
+  return split_lowercase(name, ' ').back().find("conv") != std::string::npos;
+}
+
+bool is_inside_numbered_block(std::string_view name) {
+  const Words path = layer_path(split_lowercase(name, '.'));
+  return !std::is_sorted(path.begin(), path.end(), [](const auto& left, const auto& right) {
+    return is_index(left) < is_index(right);
+  });
+}
+
 NameRole role_of_name(std::string_view name) {
   const Words components = split_lowercase(name, '.');
   if (components.back() == "bias") return NameRole::NormOrBias;
@@ -149,4 +158,4 @@ NameRole role_of_name(std::string_view name) {
   return is_expert_stack(path) ? NameRole::Experts : NameRole::Other;
 }
 
-}  // namespace rankone::optim
+}  // namespace rankone::routing

@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <string_view>
 
-namespace rankone::optim {
+#include "routing/facts.h"
+
+namespace rankone::routing {
 
 /// What a parameter's dotted name says about it, by the conventions of common model libraries.
 enum class NameRole : uint8_t {
@@ -19,4 +21,12 @@ enum class NameRole : uint8_t {
 
 NameRole role_of_name(std::string_view name);
 
-}  // namespace rankone::optim
+/// Whether one of the dotted name's components, in lower case, is among these.
+bool has_component(std::string_view name, Vocabulary components);
+
+bool names_a_convolution(std::string_view name);
+
+/// True of "layers.3.up", and not of "net.3".
+bool is_inside_numbered_block(std::string_view name);
+
+}  // namespace rankone::routing
