@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"out of memory; choose a smaller model, batch or data set: {first_line(error)}"
         )
     except KeyboardInterrupt:
-        hint = "" if "bench" in argv[:1] else "; add --resume to continue"
+        hint = "; add --resume to continue" if {"train", "compare"} & {*argv[:1]} else ""
         return _fail(f"interrupted{hint}", status=130)
 
 
@@ -76,7 +76,7 @@ def _fail(message: str, status: int = 2) -> int:
 
 def _parser(with_bench: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="rankone", description="Train with, compare and time rankone's optimizers."
+        prog="rankone", description="Check, train with, compare and time rankone's optimizers."
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
@@ -103,6 +103,11 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     _add_run_arguments(compare)
     _add_search_arguments(compare)
     compare.set_defaults(run=_compare)
+
+    check = command("check", "test every optimizer on this machine, and say which path to use")
+    check.add_argument("--device", default="auto", metavar="NAME", help=_SETTING_FLAGS["device"][1])
+    check.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    check.set_defaults(run=_check)
 
     bench = command("bench", "time optimizer steps against other libraries")
     if with_bench:
@@ -177,6 +182,12 @@ def _train(args: argparse.Namespace) -> int:
         return run_training(
             args.task, args.preset, args.optimizer, overrides, args.out, args.resume, team
         )
+
+
+def _check(args: argparse.Namespace) -> int:
+    from rankone.recipes.check.command import run_check
+
+    return run_check(args.device, args.json)
 
 
 def _compare(args: argparse.Namespace) -> int:

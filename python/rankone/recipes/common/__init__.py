@@ -1,1 +1,1 @@
-"""What every other folder uses: settings, presets, errors and safe writing. It needs no torch."""
+"""What the other folders share: settings, presets, devices, errors and safe writing."""

@@ -7,13 +7,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import rankone
-from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.devices import choose_device, hardware_name
+from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.training.parallel import ALONE, Team
 
@@ -28,7 +28,7 @@ class Machine:
             )
         self.team = team
         self._settings = settings
-        self.device = _choose_device(settings.device)
+        self.device = choose_device(settings.device)
         self._on_cuda = self.device.type == "cuda"
         self.precision = settings.precision
         if self.precision == "auto":
@@ -82,7 +82,7 @@ class Machine:
     def describe(self) -> dict[str, Any]:
         return {
             "device": str(self.device),
-            "hardware": torch.cuda.get_device_name(self.device) if self._on_cuda else _processor(),
+            "hardware": hardware_name(self.device),
             "threads": torch.get_num_threads(),
             "parallel": self.team.parallel,
             "ranks": self.team.size,
@@ -91,21 +91,3 @@ class Machine:
             "torch": str(torch.__version__),
             "rankone": rankone.build_info()["version"],
         }
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise RecipeError(f"device {name!r} is not available: {first_line(error)}") from error
-    return probe.device
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
