@@ -43,6 +43,7 @@ test: $(VENV)/.test
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 	$(BIN)/ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
 	RANKONE_BUILD_DIR=$(abspath $(BUILD)) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+	$(MAKE) gpu-rehearse
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check
@@ -79,21 +80,41 @@ install: build
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS) --target rankone
 	$(BIN)/cmake --install $(BUILD) --prefix $(PREFIX)
 
-# Uses the torch, scikit-build-core and pytest that $(PYTHON) already has, and no network.
-GPU_SITE := $(abspath build/gpu/site)
-GPU_PYTHON := PYTHONPATH=$(GPU_SITE) $(PYTHON)
-TORCH_CUDA_ARCH_LIST ?= $(shell $(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')")
+# These use the torch, scikit-build-core, CMake and pytest that $(PYTHON) already has, and no network.
+DEVICE ?= cuda
+GPU_SITE ?= $(abspath build/gpu/site)
+GPU_PYTHON = PYTHONPATH=$(GPU_SITE) $(PYTHON)
 GPU_PYTEST_FLAGS ?=
+# Where there is an nvcc, kernels that do not compile are a failure. Without one, they are left out.
+GPU_KERNELS = $(if $(filter cuda%,$(DEVICE)),$(if $(CUDA_ROOT),ON,AUTO),OFF)
+GPU_ARCHITECTURE = $(if $(filter cuda%,$(DEVICE)),$(shell $(PYTHON) -c \
+	"import torch; print(*torch.cuda.get_device_capability('$(DEVICE)'), sep='.')"))
 
-.PHONY: gpu-build gpu-sanitize
+.PHONY: gpu-build gpu-verify gpu-test gpu-bench gpu-rehearse gpu-sanitize
 gpu-build:
-	RANKONE_CUDA=ON TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" \
+	RANKONE_CUDA=$(or $(RANKONE_CUDA),$(GPU_KERNELS)) \
+		TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(GPU_ARCHITECTURE))" \
 		$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 		--target $(GPU_SITE) -Cbuild-dir=build/gpu/cmake .
 
+# The stages of gpu-check, after gpu-build. The tests run even if the check fails, to say more.
 gpu-check: gpu-build
-	$(GPU_PYTHON) -m pytest -q --device cuda $(GPU_PYTEST_FLAGS)
-	$(GPU_PYTHON) -m rankone.recipes bench --device cuda
+	$(MAKE) --keep-going --jobs=1 gpu-verify gpu-test
+
+gpu-verify:
+	$(GPU_PYTHON) -m rankone check --device $(DEVICE)
+
+gpu-test:
+	$(GPU_PYTHON) -m pytest -q -rfEs --device $(DEVICE) $(GPU_PYTEST_FLAGS)
+
+gpu-bench:
+	$(GPU_PYTHON) -m rankone bench --device $(DEVICE)
+
+# gpu-check in short: on the CPU, with the checkout's binary, and no package but torch and pytest.
+gpu-rehearse:
+	$(BIN)/python tests/python/bare_environment.py build/bare torch pytest
+	$(MAKE) --old-file=gpu-build gpu-check DEVICE=cpu PYTHON=$(abspath build/bare/bin/python) \
+		GPU_SITE=$(abspath python) GPU_PYTEST_FLAGS=--one-of-each
 
 gpu-sanitize: gpu-build
 	for tool in memcheck racecheck initcheck synccheck; do \

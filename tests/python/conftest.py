@@ -1,22 +1,17 @@
 import pytest
 import torch
 
-
-def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where the tests that take `device` run")
-
-
-def pytest_collection_modifyitems(config, items):
-    # A run on an accelerator repeats only what the device can change.
-    if config.getoption("--device") != "cpu":
-        items[:] = [item for item in items if "device" in item.fixturenames]
+import rankone
 
 
 @pytest.fixture(scope="session")
 def device(request):
-    return torch.device(request.config.getoption("--device"))
+    return torch.device(request.config.getoption("--device") or "cpu")
 
 
 @pytest.fixture(params=[True, False], ids=["fused", "portable"])
 def fused(request):
+    where = torch.device(request.config.getoption("--device") or "cpu").type
+    if request.param and where != "cpu" and not (where == "cuda" and rankone.build_info()["cuda"]):
+        pytest.skip(f"this build has no kernels for {where}")
     return request.param

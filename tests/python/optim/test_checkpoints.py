@@ -8,7 +8,6 @@ import sys
 from collections import UserList
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.distributed import checkpoint
@@ -100,6 +99,8 @@ def test_a_config_librarys_list_is_saved_as_a_tuple():
 
 
 def test_numpy_settings_are_saved_as_plain_data():
+    import numpy as np  # A GPU machine may lack it, and runs this file's other tests.
+
     group = {"params": Net().qkv, "split": np.array([8, 8, 8]), "lr": np.float64(0.5)}
     settings = {"momentum": np.float32(0.5), "adamw": {"betas": np.array([0.5, 0.75])}}
     optimizer = rankone.Muon([group, {"params": Net()}], ns_dtype=torch.bfloat16, **settings)
