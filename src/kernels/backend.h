@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -15,7 +16,7 @@ class Workspace {
   virtual void* take(int64_t bytes) = 0;
 };
 
-/// Contiguous float32 or float64 matrices, which the kernels see with the long side as rows.
+/// Contiguous matrices, which the kernels see with the long side as rows.
 struct TallBatch {
   void* data;
   Dtype dtype;
@@ -38,6 +39,11 @@ struct TallBatch {
 struct KeySource {
   const int64_t* step;
   int64_t stream;
+};
+
+struct Iteration {
+  int64_t steps;
+  std::span<const std::array<double, 3>> coefficients;  ///< The last triple repeats.
 };
 
 /// The kernels of one kind of device. Results do not depend on threads or on what shares a call.
@@ -67,6 +73,13 @@ class Backend {
                              double /*eps*/, Workspace& /*workspace*/) const {
     return false;
   }
+
+  /// Newton-Schulz in place. Returns false, and changes nothing, where ATen's products are better.
+  virtual bool iterate(const TallBatch&, const Iteration&, Workspace&) const { return false; }
+  /// Whether the device multiplies matrices of this dtype without emulating it.
+  virtual bool has_units(Dtype) const { return true; }
+  /// Whether Newton-Schulz is fastest on bfloat16 for matrices with this shorter side.
+  virtual bool prefers_bfloat16(int64_t /*side*/) const { return false; }
 };
 
 const Backend& cpu_backend();

@@ -1,13 +1,9 @@
 #include "linalg/aten_products.h"
 
-#include <ATen/Context.h>
-#include <ATen/cpu/Utils.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
 
-#include <string_view>
-
-#include "kernels/cpu/isa.h"
+#include "linalg/backend.h"
 
 namespace rankone::linalg {
 namespace {
@@ -17,7 +13,7 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b, double alpha, const
                    double beta) {
   // Without matrix units, half-precision products are far slower than float32 ones. Widening
   // gives the result that those units would: exact operands, float32 sums, one rounding.
-  if (a.is_cpu() && a.element_size() == 2 && !cpu_has_matrix_units(a.scalar_type())) {
+  if (a.is_cpu() && !kernels::cpu_backend().has_units(kernel_dtype(a.scalar_type()))) {
     const at::Tensor addend = beta == 0 ? c : c.to(at::kFloat);
     return product(a.to(at::kFloat), b.to(at::kFloat), alpha, addend, beta).to(a.scalar_type());
   }
@@ -25,20 +21,6 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b, double alpha, const
 }
 
 }  // namespace
-
-bool cpu_has_matrix_units(at::ScalarType dtype) {
-  const auto has = [](const char* feature) {
-    const auto features = at::cpu::get_cpu_capabilities();
-    const auto found = features.find(feature);
-    return found != features.end() && found->second.toBool() &&
-           std::string_view(kernels::cpu::current_isa().name) == "avx512" && at::hasMKLDNN() &&
-           at::cpu::init_amx();
-  };
-  static const bool kBFloat16 =
-      has("amx_bf16") || (kernels::cpu::has_fast_pairs() && at::hasMKLDNN());
-  static const bool kFloat16 = has("amx_fp16");
-  return dtype == at::kBFloat16 ? kBFloat16 : kFloat16;
-}
 
 void AtenProducts::gram(at::Tensor& out) const {
   out.reset();

@@ -4,9 +4,6 @@
 
 namespace rankone::linalg {
 
-/// Whether this CPU multiplies bfloat16 or float16 matrices faster than float32 ones.
-bool cpu_has_matrix_units(at::ScalarType dtype);
-
 /// The products of a Newton-Schulz iteration on a batch, in ATen. The members are those of
 /// kernels::cpu::PanelProducts, and the matrices may be tall or wide.
 class AtenProducts {

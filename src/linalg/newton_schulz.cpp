@@ -1,10 +1,11 @@
 #include "linalg/newton_schulz.h"
 
-#include <algorithm>
+#include <ATen/Context.h>
+
 #include <cmath>
 #include <span>
 
-#include "kernels/cpu/products.h"
+#include "kernels/newton_schulz.h"
 #include "linalg/aten_products.h"
 #include "linalg/backend.h"
 #include "linalg/checks.h"
@@ -38,91 +39,6 @@ std::span<const Quintic> coefficient_list(const NewtonSchulzCoefficients& coeffi
   return kPolarExpress;
 }
 
-/// The iteration, over either kind of products. A segment of several steps is the Gram form: it
-/// works on the small squares alone and touches Y once, at its end. Rounding gives R slightly
-/// negative eigenvalues that each step multiplies by about a^2, so segments are short.
-template <class Products>
-void run_steps(Products& products, const NewtonSchulzOptions& options, bool gram_form) {
-  const std::span<const Quintic> list = coefficient_list(options.coefficients);
-  auto r = products.new_square();
-  auto z = products.new_square();
-  auto q = gram_form ? products.new_square() : decltype(r){};
-  auto spare = gram_form ? products.new_square() : decltype(r){};
-
-  for (int64_t begin = 0; begin < options.steps;) {
-    const int64_t longest = begin == 0 ? 2 : 3;
-    const int64_t end = std::min(options.steps, begin + (gram_form ? longest : 1));
-    products.gram(r);
-    for (int64_t step = begin; step < end; ++step) {
-      const auto [a, b, c] = list[std::min<size_t>(step, list.size() - 1)];
-      // Z is kept without its aI, which each product adds before it rounds.
-      products.symmetric(z, r, r, c, r, b);
-      if (end - begin == 1) {
-        products.multiply(z, a);
-        break;
-      }
-      if (step == begin) {
-        products.shifted(q, z, a);
-      } else {
-        products.symmetric(spare, q, z, 1, q, a);
-        std::swap(q, spare);
-      }
-      if (step + 1 == end) {
-        products.multiply(q, 0);
-      } else {
-        products.symmetric(spare, r, z, 1, r, a);
-        products.symmetric(r, z, spare, 1, spare, a);
-      }
-    }
-    begin = end;
-  }
-}
-
-template <class Products, class T, class... Arguments>
-bool run_on_panels(const kernels::TallBatch& batch, const kernels::cpu::PanelBatch<T>& matrices,
-                   const NewtonSchulzOptions& options, bool gram_form,
-                   kernels::Workspace& workspace, Arguments... arguments) {
-  if (!matrices.fits()) return false;
-  const bool is_small = batch.rows * batch.columns * batch.columns <= (int64_t{1} << 22);
-  matrices.for_each(
-      is_small,
-      [&](int64_t threads) {
-        return Products::spare_elements(matrices, gram_form ? 4 : 2, threads);
-      },
-      workspace,
-      [&](const kernels::cpu::PackedMatrix<T>& matrix) {
-        Products products(matrix, arguments...);
-        run_steps(products, options, gram_form);
-      });
-  return true;
-}
-
-template <class T>
-bool iterate_on_panels(const kernels::TallBatch& batch, const NewtonSchulzOptions& options,
-                       kernels::Workspace& workspace) {
-  using namespace kernels::cpu;
-  // With one triangle the forms tie on squares. Close to that, the plain one needs less memory.
-  const bool gram_form = 8 * batch.rows > 9 * batch.columns;
-  return run_on_panels<PanelProducts<T>>(batch, PanelBatch<T>(batch), options, gram_form,
-                                         workspace);
-}
-
-bool iterate_on_pairs(const kernels::TallBatch& batch, const NewtonSchulzOptions& options,
-                      kernels::Workspace& workspace) {
-  using namespace kernels::cpu;
-  const auto convert = [&](bool produce, int64_t position, int64_t begin, int64_t end,
-                           void* buffer) {
-    auto* stored =
-        static_cast<c10::BFloat16*>(batch.data) + (position * batch.rows * batch.columns) + begin;
-    if (produce) return current_isa().pairs.widen(stored, static_cast<float*>(buffer), end - begin);
-    current_isa().pairs.narrow(static_cast<float*>(buffer), stored, end - begin);
-  };
-  // The Gram form's squares stay in float32, at half the rate, so it wins only past 11:4.
-  const bool gram_form = 4 * batch.rows > 11 * batch.columns;
-  return run_on_panels<PairProducts>(batch, PanelBatch<float>(batch, convert), options, gram_form,
-                                     workspace, !gram_form);
-}
-
 }  // namespace
 
 void check_options(const NewtonSchulzOptions& options) {
@@ -146,30 +62,24 @@ at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Ten
                                int64_t side) {
   if (like.scalar_type() == at::kDouble) return at::kDouble;
   if (options.dtype) return *options.dtype;
-  if (like.is_cuda()) return at::kHalf;
-  // Below this, faster products do not make up for converting, or for ATen's cost per product.
-  const int64_t shortest_side = kernels::cpu::has_fast_pairs() ? 64 : 256;
-  const bool use_matrix_units =
-      like.is_cpu() && side >= shortest_side && cpu_has_matrix_units(at::kBFloat16);
-  return use_matrix_units ? at::kBFloat16 : at::kFloat;
+  // AMD's MI200 flushes float16's denormals, which most entries of the first squares are.
+  if (like.is_cuda() && at::globalContext().hasROCM()) return at::kBFloat16;
+  if (like.is_cuda() || like.is_mps() || like.is_xpu()) return at::kHalf;
+  const kernels::Backend* backend = backend_for(like.device());
+  return backend != nullptr && backend->prefers_bfloat16(side) ? at::kBFloat16 : at::kFloat;
 }
 
 at::Tensor iterate(at::Tensor batch, const NewtonSchulzOptions& options,
                    kernels::Workspace& workspace) {
-  const at::ScalarType dtype = batch.scalar_type();
-  if (options.fused && batch.is_cpu() && kernels::cpu::current_isa().has_fast_products) {
-    const kernels::TallBatch tall = tall_batch(batch);
-    if (dtype == at::kFloat && iterate_on_panels<float>(tall, options, workspace)) return batch;
-    if (dtype == at::kDouble && iterate_on_panels<double>(tall, options, workspace)) return batch;
-    if (dtype == at::kBFloat16 && kernels::cpu::has_fast_pairs() &&
-        iterate_on_pairs(tall, options, workspace))
-      return batch;
-  }
+  const c10::DeviceGuard guard(batch.device());
+  const kernels::Iteration iteration{options.steps, coefficient_list(options.coefficients)};
+  const kernels::Backend* backend = options.fused ? backend_for(batch.device()) : nullptr;
+  if (backend != nullptr && backend->iterate(tall_batch(batch), iteration, workspace)) return batch;
   // With full products the Gram form wins past 3:2. bfloat16 has too few digits for it.
   const auto [short_side, long_side] = std::minmax({batch.size(1), batch.size(2)});
-  const bool gram_form = dtype != at::kBFloat16 && 2 * long_side > 3 * short_side;
+  const bool gram_form = batch.scalar_type() != at::kBFloat16 && 2 * long_side > 3 * short_side;
   AtenProducts products(std::move(batch));
-  run_steps(products, options, gram_form);
+  kernels::run_steps(products, iteration, gram_form);
   return products.result();
 }
 

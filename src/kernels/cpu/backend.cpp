@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/cpu/isa.h"
-#include "kernels/cpu/panels.h"
+#include "kernels/cpu/algorithms.h"
 #include "kernels/cpu/threads.h"
 
 namespace rankone::kernels {
@@ -59,39 +58,6 @@ void run_chunks(Pass pass, std::span<const Block> blocks, const PassArguments& a
   });
 }
 
-template <class T>
-bool normalize_rows(const TallBatch& batch, BandExchange exchange, std::span<const KeySource> keys,
-                    double eps, Workspace& workspace) {
-  const PanelBatch<T> matrices(batch, exchange);
-  if (!matrices.fits()) return false;
-  const Loops<T>& loops = current_loops<T>();
-  const HadamardWindows windows = hadamard_windows(batch.rows);
-  const int64_t panel_size = matrices.padded_rows() * loops.panel_width;
-
-  const auto normalize = [&](const PackedMatrix<T>& matrix) {
-    const uint64_t key = key_of(keys[matrix.position].stream, *keys[matrix.position].step);
-    const Panels<T>& panels = matrix.panels;
-    T* factors = matrix.spare;
-    for_each_index(panels.count, [&](int64_t panel, int64_t) {
-      loops.hadamard_forward(panels.data + (panel * panel_size), windows, key);
-    });
-    for_each_index(panels.rows / loops.panel_width, [&](int64_t band, int64_t) {
-      loops.row_factors(panels, band, static_cast<T>(eps), factors);
-    });
-    for_each_index(panels.count, [&](int64_t panel, int64_t) {
-      loops.hadamard_back(panels.data + (panel * panel_size), windows, key, factors);
-    });
-  };
-  const auto one_factor_a_row = [&](int64_t) { return matrices.padded_rows(); };
-  matrices.for_each(batch.rows * batch.columns <= 4 * kChunk, one_factor_a_row, workspace,
-                    normalize);
-  return true;
-}
-
-auto row_normalizer(const TallBatch& batch) {
-  return batch.dtype == Dtype::Float64 ? normalize_rows<double> : normalize_rows<float>;
-}
-
 class CpuBackend final : public Backend {
  public:
   /// Little enough that the next pass finds it in the last-level cache.
@@ -118,7 +84,7 @@ class CpuBackend final : public Backend {
 
   bool normalize_hadamard_rows(const TallBatch& batch, std::span<const KeySource> keys, double eps,
                                Workspace& workspace) const override {
-    return row_normalizer(batch)(batch, nullptr, keys, eps, workspace);
+    return hadamard(batch, nullptr, keys, eps, workspace);
   }
 
   /// The step is bound by memory, and this way a matrix is copied once instead of twice.
@@ -133,7 +99,19 @@ class CpuBackend final : public Backend {
       element_runner(arguments)(produce ? Pass::LookAhead : Pass::Apply, blocks[position],
                                 through_buffer, position, {begin, end}, 0);
     };
-    return arguments.overflowed() || row_normalizer(batch)(batch, exchange, keys, eps, workspace);
+    return arguments.overflowed() || hadamard(batch, exchange, keys, eps, workspace);
+  }
+
+  bool iterate(const TallBatch& batch, const Iteration& steps, Workspace& memory) const override {
+    return newton_schulz(batch, steps, memory);
+  }
+  bool has_units(Dtype dtype) const override {
+    if (dtype == Dtype::BFloat16) return current_units().bfloat16;
+    return dtype != Dtype::Float16 || current_units().float16;
+  }
+  /// Below these, faster products do not make up for converting, or for ATen's cost per product.
+  bool prefers_bfloat16(int64_t side) const override {
+    return current_units().bfloat16 && side >= (current_units().pairs ? 64 : 256);
   }
 };
 

@@ -1,8 +1,8 @@
 #include "kernels/cpu/isa.h"
 
+#include <ATen/Context.h>
 #include <ATen/Version.h>
-
-#include <string>
+#include <ATen/cpu/Utils.h>
 
 namespace rankone::kernels::cpu {
 
@@ -19,14 +19,22 @@ const Isa& current_isa() {
 #endif
 }
 
-bool has_fast_pairs() {
+const Units& current_units() {
+  static const Units kUnits = []() -> Units {
 #ifdef __x86_64__
-  // Intel's cores have the instruction too, but on fewer ports than their float32 products.
-  return &current_isa() == &kIsaAVX512 && __builtin_cpu_supports("avx512bf16") &&
-         __builtin_cpu_is("amd");
+    if (&current_isa() != &kIsaAVX512) return {};
+    const auto has_amx = [features = at::cpu::get_cpu_capabilities()](const char* name) {
+      return features.contains(name) && features.at(name).toBool() && at::cpu::init_amx();
+    };
+    // Intel's cores have the instruction too, but on fewer ports than their float32 products.
+    const bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+    return {pairs, at::hasMKLDNN() && (pairs || has_amx("amx_bf16")),
+            at::hasMKLDNN() && has_amx("amx_fp16")};
 #else
-  return false;
+    return {};
 #endif
+  }();
+  return kUnits;
 }
 
 }  // namespace rankone::kernels::cpu

@@ -94,7 +94,7 @@ struct Isa {
   bool has_fast_products;
   Loops<float> float32;
   Loops<double> float64;
-  PairLoops pairs;  ///< To be called only if has_fast_pairs().
+  PairLoops pairs;  ///< To be called only if Units::pairs.
 };
 
 extern const Isa kIsaDEFAULT;
@@ -104,8 +104,13 @@ extern const Isa kIsaAVX512;
 /// The level that torch chose, so ATEN_CPU_CAPABILITY moves both.
 const Isa& current_isa();
 
-/// Whether this CPU multiplies pairs of bfloat16 faster than it does float32.
-bool has_fast_pairs();
+/// What this CPU multiplies faster than float32, at that level.
+struct Units {
+  bool pairs;              ///< bfloat16, in our own tiles.
+  bool bfloat16, float16;  ///< In ATen's products.
+};
+
+const Units& current_units();
 
 template <class T>
 const Loops<T>& current_loops() {
