@@ -59,6 +59,31 @@ def test_every_colour_mode_reads_as_rgb(name, mode, colour, rgb, tmp_path):
     assert torch.equal(read_image(str(tmp_path / name)), expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "values", "greys"),
+    [
+        (np.float32, [0, 0.2, 0.8], [0, 51, 204]),
+        (np.float32, [0, 90, 200], [0, 90, 200]),
+        (np.float32, [0, 1e-6, 5e-6], [0, 51, 255]),
+        (np.float32, [-1, -0.6, 1], [0, 51, 255]),
+        (np.float32, [0, 0, 0], [0, 0, 0]),
+        (np.int32, [0, 90, 200], [0, 90, 200]),
+        (np.int32, [0, 90 * 257, 200 * 257], [0, 90, 200]),
+        (np.int32, [0, 200, 1000], [0, 51, 255]),
+        (np.int32, [0, 4 * 10**8, 2 * 10**9], [0, 51, 255]),
+    ],
+)
+def test_32_bit_images_are_scaled(dtype, values, greys, tmp_path):
+    Image.fromarray(np.array([values], dtype=dtype)).save(tmp_path / "a.tiff")
+    assert read_image(str(tmp_path / "a.tiff")).tolist() == [[greys]] * 3
+
+
+def test_an_image_with_nan_is_named(tmp_path):
+    Image.fromarray(np.array([[0.5, np.nan]], dtype=np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(RecipeError, match=r"a\.tif: .* NaN"):
+        read_image(str(tmp_path / "a.tif"))
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -98,6 +123,56 @@ def test_splits_may_be_called_training_and_testing(tmp_path):
     assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 1, 2], [1])
 
 
+def found(folder):
+    """Each image's path and label, whichever split it is in."""
+    data = load_images(str(folder), val_fraction=0.1)
+    return sorted(
+        (file.removeprefix(f"{folder}/"), label)
+        for split in (data.train, data.val)
+        for file, label in zip(split.source, split.labels.tolist(), strict=True)
+    )
+
+
+def test_classes_that_sound_like_splits_are_classes_among_others(tmp_path):
+    save(tmp_path, *(f"{name}/1.png" for name in ("BulletTrain", "test_tube", "valley", "zebra")))
+    assert [label for _, label in found(tmp_path)] == [0, 1, 2, 3]
+
+
+def test_thumbnails_and_bins_are_not_data(tmp_path):
+    save(tmp_path, "a/1.png", "b/1.png", "a/@eaDir/1.png/SYNOPHOTO_THUMB_M.jpg", "@eaDir/a/1.jpg")
+    save(tmp_path, "#recycle/a/2.png", "$RECYCLE.BIN/3.png", "__MACOSX/a/4.png")
+    assert found(tmp_path) == [("a/1.png", 0), ("b/1.png", 1)]
+
+
+def test_links_read_no_folder_twice(tmp_path):
+    names = [f"class{number:02}" for number in range(12)]
+    data = save(tmp_path / "data", *(f"{name}/1.png" for name in names))
+    save(tmp_path, "beside/1.png")
+    for name in names:
+        for link, target in {"up": "..", "out": "../..", "itself": "itself"}.items():
+            (data / name / link).symlink_to(target)
+        for other in names:
+            (data / name / other).symlink_to(f"../{other}")
+    (data / "alias").symlink_to(names[3])
+    assert found(data) == [(f"{name}/1.png", label) for label, name in enumerate(names)]
+
+
+def test_splits_may_be_links_into_the_same_folder(tmp_path):
+    save(tmp_path, "raw/a/1.png", "raw/b/1.png", "val/b/2.png")
+    (tmp_path / "train").symlink_to("raw")
+    (tmp_path / "raw/a/leak").symlink_to("../../val")
+    assert found(tmp_path) == [("train/a/1.png", 0), ("train/b/1.png", 1), ("val/b/2.png", 1)]
+
+
+def test_both_spellings_of_an_accent_are_one_class(tmp_path):
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    save(tmp_path, f"train/{composed}/1.png", f"train/{composed}/2.png", "train/tea/1.png")
+    save(tmp_path, f"train/{decomposed}/1.png", f"val/{decomposed}/3.png")
+    save(tmp_path, f"train/{decomposed}/2.png", colour="blue")
+    data = load_images(str(tmp_path), val_fraction=0.1)
+    assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 0, 0, 1], [0])
+
+
 def test_a_comparisons_plot_is_not_a_class(tmp_path, monkeypatch):
     monkeypatch.chdir(save(tmp_path, "a/1.png", "a/2.png", "b/1.png", "b/2.png"))
     assert compare("vit", None, "--quick", "--optimizers", "lion", data=".") == 0
@@ -131,6 +206,9 @@ def test_a_broken_image_gets_one_line_that_names_it(kept_bytes, workers, tmp_pat
         (["cat/a.png", "cat/b.png"], "found 1 such folders"),
         (["train/cat.1.png", "test1/1.png"], "look like splits, not classes"),
         (["seg_train/a/1.png", "seg_test/a/1.png", "seg_pred/1.png"], "look like splits"),
+        (["TrainData/a/1.png", "TestData/a/1.png"], "look like splits"),
+        (["trainingset/1.png", "EVAL2017/1.png"], "look like splits"),
+        ([f"{s}/{c}/1.png" for s in ("myTrain", "myTest", "x", "y") for c in "ab"], "like splits"),
         (["train/a/1.png", "train/b/1.png", "val/c/1.png"], "class 'c' has no training images"),
     ],
 )

@@ -8,8 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankone.recipes.common.errors import RecipeError, first_line
-from rankone.recipes.common.presets import PRESET_NAMES, resolve
-from rankone.recipes.common.settings import OPTIMIZERS, SETTINGS_OF_TASK, flatten, split_assignment
+from rankone.recipes.common.presets import resolve
+from rankone.recipes.common.settings import (
+    OPTIMIZERS,
+    PRESET_NAMES,
+    SETTINGS_OF_TASK,
+    flatten,
+    split_assignment,
+)
 
 _EXTRA_MODULES = frozenset(
     {"jinja2", "matplotlib", "numpy", "PIL", "pyarrow", "rich", "sklearn"}

@@ -6,7 +6,6 @@ from typing import Any
 
 from rankone.recipes.common.settings import SETTINGS_OF_TASK, Settings, override, parse_optimizer
 
-PRESET_NAMES = ("small", "paper")
 _WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "snsu", "robn")
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from rankone.recipes.common.errors import RecipeError
 
 OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "snsu", "robn", "oam")
+PRESET_NAMES = ("small", "paper")
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
@@ -192,12 +193,25 @@ def restore(values: Mapping[str, Any]) -> Settings:
     task = values.get("task")
     if task not in SETTINGS_OF_TASK:
         raise RecipeError(f"task must be one of {', '.join(SETTINGS_OF_TASK)}, got {task!r}")
-    checked = {
-        name: _parse_setting(task, name, str(values[name]))
-        for name in _settable(task)
-        if name in values
-    }
-    return SETTINGS_OF_TASK[task](**{**values, **checked})
+    for field in dataclasses.fields(SETTINGS_OF_TASK[task]):
+        if field.name not in values:
+            raise RecipeError(f"{field.name} is missing")
+    checked = {name: _restore_setting(task, name, values[name]) for name in _settable(task)}
+    for name, allowed in (("optimizer", OPTIMIZERS), ("preset", PRESET_NAMES)):
+        if values[name] not in allowed:
+            raise RecipeError(f"{name} must be one of {', '.join(allowed)}, got {values[name]!r}")
+    if not isinstance(values["optimizer_options"], dict):
+        raise RecipeError("optimizer_options must be an object")
+    settings = SETTINGS_OF_TASK[task](**{**values, **checked})
+    options = settings.optimizer_options.items()
+    return override(settings, {OPTIMIZER_PREFIX + key: str(value) for key, value in options})
+
+
+def _restore_setting(task: str, name: str, stored: Any) -> Any:
+    value = _parse_setting(task, name, str(stored))
+    if isinstance(value, str) != isinstance(stored, str):
+        raise RecipeError(f"{name} cannot be {stored!r:.40}")
+    return value
 
 
 def differences(saved: Settings, wanted: Settings) -> list[str]:
@@ -263,7 +277,7 @@ def _parse_option(key: str, text: str) -> Any:
 
     try:
         return plain(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError, OverflowError):
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError):
         raise RecipeError(
             f"{key} must be a number, a name or a list of numbers, got {text!r}"
         ) from None

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,11 +20,22 @@ LOCK_PATIENCE_SECONDS = 6.0
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a failed write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` only once it is whole and on disk."""
     partial = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -54,7 +66,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise RecipeError(f"{path}: is not JSON: {first_line(error)}") from error
     return check_format(content, path)
 
@@ -68,6 +80,33 @@ def check_format(content: Any, path: Path) -> dict[str, Any]:
             f"{path}: has format version {version!r}, but this rankone reads {FORMAT_VERSION}"
         )
     return content
+
+
+def check_fields(content: Any, fields: Mapping[str, Any], where: object) -> None:
+    """Refuses a file that an edit has spoilt.
+
+    A field is a type, a set of the texts allowed, or the fields of an object. A key that ends in
+    "?" may be absent.
+    """
+    if not isinstance(content, dict):
+        raise RecipeError(f"{where}: must be an object, not {content!r:.40}")
+    for key, wanted in fields.items():
+        name = key.removesuffix("?")
+        if name not in content:
+            if name == key:
+                raise RecipeError(f"{where}: {name} is missing")
+        elif isinstance(wanted, dict):
+            check_fields(content[name], wanted, f"{where}: {name}")
+        elif not _is_a(content[name], wanted):
+            raise RecipeError(f"{where}: {name} cannot be {content[name]!r:.40}")
+
+
+def _is_a(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, set):
+        return isinstance(value, str) and value in wanted
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        return False
+    return isinstance(value, wanted) and not isinstance(value, bool)
 
 
 def numbered_folder(first: Path, *, latest: bool) -> Path:

@@ -1,7 +1,6 @@
 """`rankone compare`."""
 
 import dataclasses
-import operator
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,13 @@ from rankone.recipes.training.run_folder import Record
 from rankone.recipes.training.trainer import total_steps
 
 _PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
+_PLAN_FIELDS = {
+    **dict.fromkeys(("task", "preset"), str),
+    **dict.fromkeys(("rates", "seeds", "jobs"), int),
+    "overrides": dict,
+    "optimizers": list,
+    "rate_factor": int | float,
+}
 
 
 def run_comparison(
@@ -92,7 +98,8 @@ def _resumed_plan(
     """The saved plan with any wider search, and the most runs that it had going at once."""
     saved = storage.read_json(out / _PLAN)
     try:
-        jobs = operator.index(saved.pop("jobs"))
+        storage.check_fields(saved, _PLAN_FIELDS, "the file")
+        jobs = saved.pop("jobs")
         before = Plan(**saved)
         before.pending({})  # Uses every field.
     except (LookupError, TypeError, AttributeError, RecipeError) as error:

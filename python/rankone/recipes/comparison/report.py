@@ -17,9 +17,9 @@ def render_report(results: Record) -> str:
         return f"data:image/svg+xml;base64,{image}"
 
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     headings, rows = result_table(results)
-    return template.render(
+    return pages.from_string(source).render(
         results=results,
         entries=ranked(results),
         headings=headings,

@@ -62,7 +62,7 @@ def _entry(plan: Plan, optimizer: str, summaries: Summaries, out: Path) -> Recor
         **{
             name: _spread([summary[name] for summary in finished])
             for name in _AVERAGED
-            if finished and name in finished[0]
+            if finished and all(name in summary for summary in finished)
         },
         "optimizer_state_bytes": summaries[search[0]]["optimizer_state_bytes"],
         "search": [
@@ -74,7 +74,7 @@ def _entry(plan: Plan, optimizer: str, summaries: Summaries, out: Path) -> Recor
 
 def _run(trial: Trial, summary: Record, out: Path) -> Record:
     records = folder_of(trial, out).metrics(through=summary["steps"])
-    evaluated = [record for record in records if record.get("val_loss") is not None]
+    evaluated = [record for record in records if math.isfinite(record.get("val_loss", math.nan))]
     kept = ("status", "steps", *_AVERAGED, "train_loss", "train_accuracy", "basis_variation")
     return {
         "seed": trial.seed,

@@ -76,6 +76,8 @@ class Runner:
                     if self.should_stop():
                         raise KeyboardInterrupt
             except BrokenProcessPool as error:
+                if self.should_stop():
+                    raise KeyboardInterrupt from error
                 raise RecipeError(
                     f"one of the {jobs} processes died, perhaps out of memory; "
                     "continue with --resume and fewer --jobs"
@@ -140,4 +142,16 @@ def _train_in_worker(settings: Settings, folder: RunFolder, cache: Path) -> Reco
     if _worker.task is None:
         _worker.task = load_task(settings, cache)
     settings = dataclasses.replace(settings, threads=settings.threads or 1)
-    return train(_worker.task, settings, folder, should_stop=_worker.stop.is_set)
+    # SIGTERM may come from a job scheduler and again from the pool. It waits for the checkpoint.
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+
+    def should_stop() -> bool:
+        return terminated.is_set() or _worker.stop.is_set()
+
+    try:
+        return train(_worker.task, settings, folder, should_stop=should_stop)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if terminated.is_set():
+            signal.raise_signal(signal.SIGTERM)

@@ -1,6 +1,7 @@
 """Finding and opening the files under a `--data` path."""
 
 import gzip
+import heapq
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,11 @@ _OUTPUTS = (
     ({"settings.json", "metrics.jsonl"}, {"summary.json", "checkpoint.pt", "tensorboard"}),
     ({"comparison.json"}, {"results.json", "report.html", "loss.png"}),
 )
+# Thumbnails, snapshots and bins of Synology, QNAP, Windows, macOS archives and Linux.
+_SYSTEM_FOLDERS = frozenset(
+    {"@eadir", "@tmp", "@sharesnap", "#recycle", "#snapshot", "@recycle", "@recently-snapshot"}
+    | {"@__thumb", "$recycle.bin", "system volume information", "__macosx", "lost+found"}
+)
 
 
 def existing(path: str) -> Path:
@@ -23,28 +29,45 @@ def existing(path: str) -> Path:
     return Path(path)
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """Every file below `folder`, sorted, apart from hidden ones and rankone's own output."""
+def visible_files(folder: Path, preferred: Sequence[str] = ()) -> list[Path]:
+    """Every file below `folder`, sorted, but for hidden ones, a system's and rankone's own output.
+
+    A folder that links make reachable by several paths is read once: under a top folder that
+    `preferred` names in lower case, if any, and then by the path with the fewest links.
+    """
+    # A link to a folder above would lead back here, and to whatever lies beside.
+    seen = {above.resolve() for path in (folder, folder.resolve()) for above in path.parents}
+    seen.discard(folder.resolve())
+    listed: dict[tuple[str, ...], list[str]] = {}
+    waiting: list[tuple[bool, int, tuple[str, ...]]] = [(False, 0, ())]
+    while waiting:
+        _, links, parts = heapq.heappop(waiting)
+        parent = folder.joinpath(*parts)
+        if (place := parent.resolve()) in seen:
+            continue
+        seen.add(place)
+        subfolders, listed[parts] = _contents(parent)
+        for name in subfolders:
+            is_other = (*parts, name)[0].lower() not in preferred
+            heapq.heappush(
+                waiting, (is_other, links + (parent / name).is_symlink(), (*parts, name))
+            )
+    return [folder.joinpath(*parts, name) for parts in sorted(listed) for name in listed[parts]]
+
+
+def _contents(folder: Path) -> tuple[list[str], list[str]]:
+    """The names of its visible folders and files."""
 
     def refuse(error: OSError) -> None:
         raise RecipeError(f"{error.filename}: {error.strerror}")
 
-    files: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        left_out = {name for name in folders + names if name.startswith(".")}
-        for marks, rest in _OUTPUTS:
-            if marks.issubset(names):
-                left_out |= marks | rest
-        folders[:] = sorted(
-            name for name in {*folders} - left_out if not _leads_back(Path(parent, name))
-        )
-        files += (Path(parent, name) for name in sorted({*names} - left_out))
-    return files
-
-
-def _leads_back(folder: Path) -> bool:
-    """Following a link to a folder above it would read the same files again and again."""
-    return folder.is_symlink() and any(map(folder.samefile, folder.parents))
+    _, folders, files = next(os.walk(folder, onerror=refuse))
+    left_out = {name for name in folders + files if name.startswith(".")}
+    left_out |= {name for name in folders if name.lower() in _SYSTEM_FOLDERS}
+    for marks, rest in _OUTPUTS:
+        if marks.issubset(files):
+            left_out |= marks | rest
+    return sorted({*folders} - left_out), sorted({*files} - left_out)
 
 
 def extension(path: Path) -> str:

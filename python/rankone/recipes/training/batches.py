@@ -1,7 +1,9 @@
 """Loads micro-batches, in this process or in workers, with the same result."""
 
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +15,12 @@ from rankone.recipes.data.order import chunks, derive_seed, samples_at
 from rankone.recipes.tasks.base import Batch, Task
 from rankone.recipes.training.parallel import ALONE, Team
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class Batches:
+    """Close each generator when done with it: only that ends its workers."""
+
     def __init__(
         self, task: Task, settings: Settings, device: torch.device, team: Team = ALONE
     ) -> None:
@@ -34,21 +40,21 @@ class Batches:
         first = (step - 1) * self._settings.batch_size + self._team.rank * self._share
         return chunks(range(first, first + self._share), self._samples_per_pass)
 
-    def training(self, steps: range) -> Iterator[Batch]:
+    def training(self, steps: range) -> Generator[Batch, None, None]:
         passes = (positions for step in steps for positions in self.passes(step))
         return self._load(_Training(self._task, self._settings.seed), passes)
 
-    def validation(self) -> Iterator[tuple[Batch, bool]]:
+    def validation(self) -> Generator[tuple[Batch, bool], None, None]:
         """Batches, and whether each counts: under FSDP every rank must make as many passes."""
         size = self._task.data.val_size
         count = min(size, self._settings.eval_samples or size)
         passes = chunks(range(count), self._samples_per_pass)
         mine = passes[self._team.rank :: self._team.size]
         padding = passes[: len(passes[:: self._team.size]) - len(mine)]
-        batches = self._load(_Validation(self._task, count), mine + padding)
-        return ((batch, number < len(mine)) for number, batch in enumerate(batches))
+        with closing(self._load(_Validation(self._task, count), mine + padding)) as batches:
+            yield from ((batch, number < len(mine)) for number, batch in enumerate(batches))
 
-    def _load(self, source: "_Source", passes: Iterable[range]) -> Iterator[Batch]:
+    def _load(self, source: "_Source", passes: Iterable[range]) -> Generator[Batch, None, None]:
         loader = DataLoader(
             source,
             batch_size=None,
@@ -57,11 +63,22 @@ class Batches:
             worker_init_fn=_ignore_interrupts,
             pin_memory=self._device.type == "cuda" and self._settings.workers > 0,
         )
-        for batch in loader:
-            if isinstance(batch, RecipeError):
-                raise batch
-            inputs, targets = (part.to(self._device, non_blocking=True) for part in batch)
-            yield inputs, targets
+        # Workers inherit the mask, which guards them until they have started.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            batches: Any = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            for batch in batches:
+                if isinstance(batch, RecipeError):
+                    raise batch
+                inputs, targets = (part.to(self._device, non_blocking=True) for part in batch)
+                yield inputs, targets
+        finally:
+            if loader.num_workers:
+                # At exit Python would send them SIGTERM, and wait for ever.
+                batches._shutdown_workers()
 
 
 class _Source(Dataset[Batch | RecipeError]):
@@ -98,5 +115,6 @@ class _Validation(_Source):
 
 
 def _ignore_interrupts(worker: int) -> None:
-    """After Ctrl-C the run finishes its step, and needs its workers for that."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A terminal or a job scheduler signals every process, but the run must finish its step."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -8,9 +8,10 @@ from contextlib import closing
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.tasks import Task
+from rankone.recipes.training.log import History
 from rankone.recipes.training.machine import Machine
 from rankone.recipes.training.parallel import ALONE, Team
-from rankone.recipes.training.run_folder import History, Record, RunFolder
+from rankone.recipes.training.run_folder import Record, RunFolder
 from rankone.recipes.training.summary import summarize
 from rankone.recipes.training.trainer import Trainer
 
@@ -30,7 +31,7 @@ def train(
     machine = Machine(settings, team)
     with machine.configured():
         run = _Run(task, settings, machine, folder)
-        with closing(run.open_log()) as log:
+        with closing(run.open_log()) as log, closing(run.batches):
             run.loop(log, on_record, should_stop)
         summary = summarize(log.history, task, run.trainer, machine, run.peak_memory())
     team.from_leader(lambda: folder.finish(summary))
@@ -48,6 +49,8 @@ class _Run:
         self.trainer = Trainer(task, settings, machine)
         if checkpoint := self._team.from_leader(folder.load_checkpoint):
             self._restore(checkpoint)
+        self._steps = range(self.trainer.steps_done + 1, self.trainer.total_steps + 1)
+        self.batches = self.trainer.batches.training(self._steps)
 
     def open_log(self) -> History:
         logs: list[History] = []
@@ -66,12 +69,10 @@ class _Run:
         if not log.history:
             log.write({"step": 0, "seconds": 0.0, **trainer.evaluate()})
             on_record(log.history[-1])
-        steps = range(trainer.steps_done + 1, trainer.total_steps + 1)
-        batches = trainer.batches.training(steps)
         saved_at = time.monotonic()
-        for step in steps:
+        for step in self._steps:
             started = self._machine.clock()
-            metrics = trainer.step(batches)
+            metrics = trainer.step(self.batches)
             seconds = log.history[-1]["seconds"] + self._machine.clock() - started
             seconds -= metrics.pop("monitor_seconds", 0.0)
             if self._evaluates_at(step):
@@ -83,7 +84,7 @@ class _Run:
             due = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
             # Saving takes every rank, so they decide together.
             stopping, due = map(any, zip(*self._team.gather((should_stop(), due)), strict=True))
-            if stopping or due or (step == steps[-1] and self._folder.keep_weights):
+            if stopping or due or (step == trainer.total_steps and self._folder.keep_weights):
                 self._save(log)
                 saved_at = time.monotonic()
             if stopping:
@@ -107,8 +108,8 @@ class _Run:
         try:
             check_same_data(checkpoint, self._data.fingerprint, self._folder)
             self.trainer.load_state_dict(checkpoint)
-            self._earlier_peak_memory = checkpoint["peak_memory"]
-        except (KeyError, RuntimeError, ValueError) as error:
+            self._earlier_peak_memory = int(checkpoint["peak_memory"])
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise RecipeError(
                 f"{self._folder.path}: the checkpoint does not fit this run: {first_line(error)}"
             ) from error

@@ -22,6 +22,7 @@ CLASS_NAMES = {
     "oam": "OAM",
 }
 _BASELINE_WEIGHT_DECAY = 0.1
+_BASELINE_FLAGS = ("amsgrad", "capturable", "differentiable", "foreach", "fused", "maximize")
 
 
 def build_optimizer(
@@ -39,7 +40,7 @@ def build_optimizer(
         optimizer: torch.optim.Optimizer = getattr(rankone, CLASS_NAMES[name])(
             task.routed(model), lr=settings.lr, **team.optimizer_options, **options
         )
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise RecipeError(
             f"{name} refuses {settings.optimizer_options}: {first_line(error)}"
         ) from error
@@ -68,6 +69,13 @@ def _adamw(model: nn.Module, **options: Any) -> torch.optim.AdamW:
         {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0},
     ]
     defaults: dict[str, Any] = {"weight_decay": _BASELINE_WEIGHT_DECAY, "fused": True}
+    for name, value in options.items():
+        if name in _BASELINE_FLAGS and not isinstance(value, bool | None):
+            raise TypeError(f"{name} must be true or false")
+    # torch reads most options only in a step.
+    trial = nn.Parameter(torch.zeros(1, device=next(model.parameters()).device))
+    trial.grad = torch.zeros_like(trial)
+    torch.optim.AdamW([trial], **defaults | options).step()
     return torch.optim.AdamW([group for group in groups if group["params"]], **defaults | options)
 
 

@@ -2,19 +2,33 @@
 
 import dataclasses
 import json
-import os
+import math
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from rankone.recipes.common import storage
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import Settings, differences, restore
+from rankone.recipes.training.log import MetricsLog
 
 Record = dict[str, Any]
+
+_NUMBER = int | float
+_LOSS = int | float | None  # None stands for a number that is not finite.
+_MACHINE = dict.fromkeys(("device", "hardware", "precision", "python", "torch", "rankone"), str)
+_SUMMARY = {
+    "status": {"finished", "diverged"},
+    **dict.fromkeys(("steps", "peak_memory_bytes", "optimizer_state_bytes", "parameters"), int),
+    **dict.fromkeys(("train_seconds", "optimizer_seconds", "optimizer_ms_per_step"), _NUMBER),
+    **dict.fromkeys(("data", "data_fingerprint"), str),
+    "initial_val_loss": _LOSS,
+    "basis_variation?": {"mean": _NUMBER, "standard_error": _LOSS, "steps": int},
+    "machine": {**_MACHINE, "threads": int},
+}
+_OUTCOME = ("val_loss", "train_loss", "val_accuracy?", "train_accuracy?")
 
 
 class RunFolder:
@@ -37,7 +51,15 @@ class RunFolder:
 
     def summary(self) -> Record | None:
         """Exists once the run has finished or diverged."""
-        return storage.read_json(self._summary) if self._summary.exists() else None
+        if not self._summary.exists():
+            return None
+        summary = storage.read_json(self._summary)
+        storage.check_fields(summary, _SUMMARY, self._summary)
+        outcome = _NUMBER if summary["status"] == "finished" else _LOSS
+        storage.check_fields(summary, dict.fromkeys(_OUTCOME, outcome), self._summary)
+        if summary["steps"] < 1:
+            raise RecipeError(f"{self._summary}: steps cannot be {summary['steps']}")
+        return summary
 
     def check_usable(self, settings: Settings, *, resume: bool) -> None:
         """Refuses to lose a run's progress, or to continue it under other settings."""
@@ -56,26 +78,32 @@ class RunFolder:
                 f"{self.path}: holds an unfinished run; add --resume, or choose another --out"
             )
 
-    def start(self, settings: Settings, step: int) -> "MetricsLog":
+    def start(self, settings: Settings, step: int) -> MetricsLog:
         """Opens the log to continue after `step`, dropping whatever a killed run wrote past it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        storage.write_json(self._settings, dataclasses.asdict(settings))
         kept = self.metrics(through=step) if step else []
+        storage.write_json(self._settings, dataclasses.asdict(settings))
         with storage.replacing(self._metrics) as file:
             file.writelines(f"{storage.to_json(record)}\n".encode() for record in kept)
         return MetricsLog(self._metrics, self.path / "tensorboard", kept)
 
     def metrics(self, through: int) -> list[Record]:
         """The records of steps 0 to `through`."""
-        with self._metrics.open(encoding="utf-8") as file:
+        with self._metrics.open(encoding="utf-8-sig") as file:
+            lines = (line for line in file if not line.isspace())
             try:
-                return [_read_record(file.readline(), step) for step in range(through + 1)]
-            except ValueError as error:
+                return [_read_record(next(lines, ""), step) for step in range(through + 1)]
+            except (ValueError, RecursionError) as error:
                 raise RecipeError(f"{self._metrics}: is damaged before step {through}") from error
+            except RecipeError as error:
+                raise RecipeError(f"{self._metrics}: is damaged: {error}") from error
 
     def save_checkpoint(self, state: Record) -> None:
         with storage.replacing(self._checkpoint) as file:
-            torch.save({"format_version": storage.FORMAT_VERSION, **state}, file)
+            sink = _Sink(file)
+            torch.save({"format_version": storage.FORMAT_VERSION, **state}, cast(BinaryIO, sink))
+            if sink.error:
+                raise sink.error
 
     def load_checkpoint(self) -> Record | None:
         if not self._checkpoint.exists():
@@ -102,45 +130,25 @@ def _read_record(line: str, step: int) -> Record:
     record = json.loads(line)
     if not isinstance(record, dict) or record.get("step") != step:
         raise ValueError(line)
-    return record
+    needed = {"train_loss": _LOSS, "optimizer_seconds": _NUMBER} if step else {"val_loss": _LOSS}
+    fields = dict.fromkeys(record, _LOSS) | needed | {"seconds": _NUMBER}
+    storage.check_fields(record, fields, f"step {step}")
+    return {name: math.nan if value is None else value for name, value in record.items()}
 
 
-class History:
-    """One record a step, in memory: all the log that a rank other than the first keeps."""
+class _Sink:
+    """Keeps a failed write's error from torch's writer, which would bury it under its own."""
 
-    def __init__(self, history: list[Record]) -> None:
-        self.history = history
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
 
-    def write(self, record: Record) -> None:
-        self.history.append(record)
+    def write(self, data: bytes) -> None:
+        try:
+            if not self.error:
+                self._file.write(data)
+        except OSError as error:
+            self.error = error
 
-    def sync(self) -> None:
+    def flush(self) -> None:
         pass
-
-    def close(self) -> None:
-        pass
-
-
-class MetricsLog(History):
-    """One record a step, in JSON Lines and as TensorBoard events."""
-
-    def __init__(self, path: Path, events: Path, history: list[Record]) -> None:
-        super().__init__(history)
-        self._file = path.open("a", encoding="utf-8", buffering=1)
-        self._events = SummaryWriter(str(events), purge_step=len(history), max_queue=1000)
-
-    def write(self, record: Record) -> None:
-        super().write(record)
-        self._file.write(storage.to_json(record) + "\n")
-        for name, value in record.items():
-            if name != "step":
-                self._events.add_scalar(name, value, record["step"])
-
-    def sync(self) -> None:
-        """Call before a checkpoint, so that the log on disk is never behind it."""
-        os.fsync(self._file.fileno())
-        self._events.flush()
-
-    def close(self) -> None:
-        self._file.close()
-        self._events.close()

@@ -25,14 +25,15 @@ def summarize(
     training: Record = {
         name: statistics.fmean(record[name] for record in closing)
         for name in ("train_loss", "train_accuracy")
-        if name in last
+        if all(name in record for record in closing)
     }
     val_loss = last.get("val_loss", math.nan)
     losses = (val_loss, training["train_loss"])
     diverged = (
         not all(map(math.isfinite, losses)) or min(losses) > _DIVERGED_RATIO * start["val_loss"]
     )
-    final = {name: None if diverged else last[name] for name in start if name.startswith("val_")}
+    names = [name for name in (start if diverged else last) if name.startswith("val_")]
+    final = {name: None if diverged else last[name] for name in names}
     optimizer_seconds = [record["optimizer_seconds"] for record in steps]
     return {
         "status": "diverged" if diverged else "finished",

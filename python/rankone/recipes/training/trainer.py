@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -69,10 +70,11 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         self.model.eval()
         totals = _Totals("val", self._task)
-        for (inputs, targets), counts in self.batches.validation():
-            loss, logits = self._forward(inputs, targets, label_smoothing=0.0)
-            if counts:
-                totals.add(loss, logits, targets)
+        with closing(self.batches.validation()) as batches:
+            for (inputs, targets), counts in batches:
+                loss, logits = self._forward(inputs, targets, label_smoothing=0.0)
+                if counts:
+                    totals.add(loss, logits, targets)
         return totals.means(self._team)
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,6 +86,8 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not (isinstance(state["step"], int) and 0 < state["step"] <= self.total_steps):
+            raise ValueError(f"it is at step {state['step']!r} of {self.total_steps}")
         placed_like, live = self._team.placed_like, self.model.state_dict()
         self.model.load_state_dict(
             {name: placed_like(live.get(name), saved) for name, saved in state["model"].items()}
