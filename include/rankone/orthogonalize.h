@@ -23,6 +23,7 @@ struct NewtonSchulzOptions {
   /// The input is divided by max(its Frobenius norm, eps).
   double eps = 1e-15;
   /// The precision of the products. Empty: the fastest safe one. float64 is never narrowed.
+  /// int16 is for CPUs alone, and is float32 unless `fused` and on x86 with AVX2.
   std::optional<at::ScalarType> dtype;
   /// False keeps to plain ATen.
   bool fused = true;

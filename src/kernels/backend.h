@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "kernels/norm.h"
@@ -44,6 +45,8 @@ struct KeySource {
 struct Iteration {
   int64_t steps;
   std::span<const std::array<double, 3>> coefficients;  ///< The last triple repeats.
+  /// Whether a float32 batch is multiplied as int16. Empty: wherever that is faster.
+  std::optional<bool> int16;
 };
 
 /// The kernels of one kind of device. Results do not depend on threads or on what shares a call.

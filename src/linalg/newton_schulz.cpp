@@ -53,15 +53,18 @@ void check_options(const NewtonSchulzOptions& options) {
     }
   }
   const at::ScalarType dtype = options.dtype.value_or(at::kFloat);
-  TORCH_CHECK_VALUE(
-      dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf,
-      "ns_dtype must be float32, float64, bfloat16 or float16, but got ", dtype);
+  TORCH_CHECK_VALUE(dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
+                        dtype == at::kHalf || dtype == at::kShort,
+                    "ns_dtype must be float32, float64, bfloat16, float16 or int16, but got ",
+                    dtype);
 }
 
 at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Tensor& like,
                                int64_t side) {
+  TORCH_CHECK_VALUE(options.dtype != at::kShort || like.is_cpu(),
+                    "ns_dtype int16 runs only on a CPU, but got a tensor on ", like.device());
   if (like.scalar_type() == at::kDouble) return at::kDouble;
-  if (options.dtype) return *options.dtype;
+  if (options.dtype) return *options.dtype == at::kShort ? at::kFloat : *options.dtype;
   // AMD's MI200 flushes float16's denormals, which most entries of the first squares are.
   if (like.is_cuda() && at::globalContext().hasROCM()) return at::kBFloat16;
   if (like.is_cuda() || like.is_mps() || like.is_xpu()) return at::kHalf;
@@ -72,7 +75,8 @@ at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Ten
 at::Tensor iterate(at::Tensor batch, const NewtonSchulzOptions& options,
                    kernels::Workspace& workspace) {
   const c10::DeviceGuard guard(batch.device());
-  const kernels::Iteration iteration{options.steps, coefficient_list(options.coefficients)};
+  kernels::Iteration iteration{options.steps, coefficient_list(options.coefficients), {}};
+  if (options.dtype) iteration.int16 = *options.dtype == at::kShort;
   const kernels::Backend* backend = options.fused ? backend_for(batch.device()) : nullptr;
   if (backend != nullptr && backend->iterate(tall_batch(batch), iteration, workspace)) return batch;
   // With full products the Gram form wins past 3:2. bfloat16 has too few digits for it.

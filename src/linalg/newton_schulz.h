@@ -10,7 +10,8 @@ namespace rankone::linalg {
 /// Throws, under the optimizers' argument names, if an option is out of range.
 void check_options(const NewtonSchulzOptions& options);
 
-/// The dtype of the products for matrices stored as `like`, whose shorter side is `side`.
+/// The dtype of the batch for matrices stored as `like`, whose shorter side is `side`. It is that
+/// of the products, except that int16 ones work on a float32 batch. Throws for int16 off the CPU.
 at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Tensor& like,
                                int64_t side);
 

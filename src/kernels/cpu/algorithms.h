@@ -9,4 +9,16 @@ bool newton_schulz(const TallBatch& batch, const Iteration& iteration, Workspace
 bool hadamard(const TallBatch& batch, BandExchange exchange, std::span<const KeySource> keys,
               double eps, Workspace& workspace);
 
+inline bool is_small_to_iterate(const TallBatch& batch) {
+  return batch.rows * batch.columns * batch.columns <= (int64_t{1} << 22);
+}
+
+/// With one triangle the forms tie on squares. Close to that, the plain one needs less memory.
+inline bool wins_in_gram_form(const TallBatch& batch) { return 8 * batch.rows > 9 * batch.columns; }
+
+/// These two take a float32 batch, where Isa::has_fast_products.
+void iterate_on_integers(const TallBatch& batch, const Iteration& iteration, Workspace& workspace);
+/// Returns false, and changes nothing, unless the shorter side leaves part of a panel empty.
+bool iterate_on_thin(const TallBatch& batch, const Iteration& iteration, Workspace& workspace);
+
 }  // namespace rankone::kernels::cpu

@@ -109,9 +109,9 @@ class CpuBackend final : public Backend {
     if (dtype == Dtype::BFloat16) return current_units().bfloat16;
     return dtype != Dtype::Float16 || current_units().float16;
   }
-  /// Below these, faster products do not make up for converting, or for ATen's cost per product.
+  /// Only AMX beats int16, and only on sides that make up for ATen's cost per product.
   bool prefers_bfloat16(int64_t side) const override {
-    return current_units().bfloat16 && side >= (current_units().pairs ? 64 : 256);
+    return current_units().bfloat16 && !current_units().pairs && side >= 256;
   }
 };
 

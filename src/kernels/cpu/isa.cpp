@@ -22,14 +22,24 @@ const Isa& current_isa() {
 const Units& current_units() {
   static const Units kUnits = []() -> Units {
 #ifdef __x86_64__
-    if (&current_isa() != &kIsaAVX512) return {};
-    const auto has_amx = [features = at::cpu::get_cpu_capabilities()](const char* name) {
-      return features.contains(name) && features.at(name).toBool() && at::cpu::init_amx();
+    const auto has = [features = at::cpu::get_cpu_capabilities()](const char* name) {
+      return features.contains(name) && features.at(name).toBool();
     };
+    if (&current_isa() == &kIsaAVX2) {
+      // These cores multiply int16 on one port alone.
+      const bool is_old = __builtin_cpu_is("haswell") || __builtin_cpu_is("broadwell") ||
+                          __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
+      return {.vnni = has("avx_vnni"), .int16 = !is_old};
+    }
+    if (&current_isa() != &kIsaAVX512) return {};
+    const auto has_amx = [&](const char* name) { return has(name) && at::cpu::init_amx(); };
     // Intel's cores have the instruction too, but on fewer ports than their float32 products.
     const bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-    return {pairs, at::hasMKLDNN() && (pairs || has_amx("amx_bf16")),
-            at::hasMKLDNN() && has_amx("amx_fp16")};
+    return {.vnni = has("avx512_vnni"),
+            .int16 = true,
+            .pairs = pairs,
+            .bfloat16 = at::hasMKLDNN() && (pairs || has_amx("amx_bf16")),
+            .float16 = at::hasMKLDNN() && has_amx("amx_fp16")};
 #else
     return {};
 #endif

@@ -88,13 +88,74 @@ struct PairLoops {
                         const float* diagonal, Range rows, float* buffer);
 };
 
+/// Memory that a product fetches into L2 while it computes, a kilobyte at a time.
+struct Upcoming {
+  static constexpr int64_t kPiece = 256;  ///< In floats.
+  const float* data = nullptr;
+  int64_t pieces = 0;
+  int64_t pitch = kPiece;
+};
+
+/// One float32 panel = alpha left^T right, plus itself if `adds`. The operands are integer panels.
+/// The first row of one holds each column's unit, and each later element two int16 terms.
+struct IntegerProduct {
+  float* out;
+  Panels<float> left;  ///< One panel for each tile of `out`.
+  const float* right;
+  int64_t terms;
+  float alpha;
+  bool adds;
+};
+
+/// Up to a tile's height of a stored matrix's rows, and what each entry is multiplied by: its row's
+/// factor or its column's. With neither, it is only read.
+struct StoredRows {
+  float* data;
+  int64_t rows, columns, pitch;
+  const float* row_factors;
+  const float* column_factors;
+};
+
+struct IntegerLoops {
+  /// The most terms in an integer panel.
+  static constexpr int64_t kMostTerms = 256;
+  using Multiply = void (*)(const IntegerProduct&, Upcoming&, Upcoming&);
+
+  Multiply multiply;
+  Multiply multiply_with_vnni;  ///< The same bits. To be called only if Units::vnni.
+  void (*quantize_columns)(const float* panel, int64_t rows, float* integers);
+  /// Makes an integer panel of the transpose of one band of tiles.
+  void (*quantize_rows)(const Panels<float>&, int64_t band, float* integers);
+  /// panel += (row factor + column factor) * the value of `integers`, entry by entry.
+  void (*add_scaled)(float* panel, int64_t rows, const float* integers, const float* row_factors,
+                     const float* column_factors);
+  /// Leaves band + factor * stored in both, or copies the rows into the band.
+  void (*merge_rows)(const StoredRows&, const Panels<float>&, int64_t band);
+  void (*transpose_tile)(const float* from, float* to);
+};
+
+/// Products on a wide float32 matrix of at most a tile's rows, padded to kRowMultiple.
+struct ThinLoops {
+  static constexpr int64_t kRowMultiple = 4;
+  using Move = void (*)(float* stored, int64_t rows, int64_t length, bool is_wide,
+                        const Panels<float>&);
+
+  Move pack, unpack;
+  /// out = Y Y^T, as one panel.
+  void (*gram)(const Panels<float>& y, float* out);
+  /// `left` is one panel, and `out` may be `right`.
+  void (*product)(const Product<float>&);
+};
+
 struct Isa {
   const char* name;
   /// Whether these products beat ATen's. Where at::vec is narrow or emulated, they do not.
   bool has_fast_products;
   Loops<float> float32;
   Loops<double> float64;
-  PairLoops pairs;  ///< To be called only if Units::pairs.
+  PairLoops pairs;        ///< To be called only if Units::pairs.
+  IntegerLoops integers;  ///< To be called only if has_fast_products.
+  ThinLoops thin;         ///< Likewise.
 };
 
 extern const Isa kIsaDEFAULT;
@@ -106,6 +167,8 @@ const Isa& current_isa();
 
 /// What this CPU multiplies faster than float32, at that level.
 struct Units {
+  bool vnni;               ///< Has the instruction that multiplies and accumulates int16.
+  bool int16;              ///< With that instruction or without.
   bool pairs;              ///< bfloat16, in our own tiles.
   bool bfloat16, float16;  ///< In ATen's products.
 };

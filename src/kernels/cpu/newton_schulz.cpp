@@ -183,21 +183,20 @@ bool run_on_panels(const TallBatch& batch, const PanelBatch<T>& matrices,
                    const Iteration& iteration, bool gram_form, Workspace& workspace,
                    Arguments... arguments) {
   if (!matrices.fits()) return false;
-  const bool is_small = batch.rows * batch.columns * batch.columns <= (int64_t{1} << 22);
   const auto spare = [&](int64_t threads) {
     return Products::spare_elements(matrices, gram_form ? 4 : 2, threads);
   };
-  matrices.for_each(is_small, spare, workspace, [&](const PackedMatrix<T>& matrix) {
-    Products products(matrix, arguments...);
-    run_steps(products, iteration, gram_form);
-  });
+  matrices.for_each(is_small_to_iterate(batch), spare, workspace,
+                    [&](const PackedMatrix<T>& matrix) {
+                      Products products(matrix, arguments...);
+                      run_steps(products, iteration, gram_form);
+                    });
   return true;
 }
 
 template <class T>
 bool on_panels(const TallBatch& batch, const Iteration& iteration, Workspace& workspace) {
-  // With one triangle the forms tie on squares. Close to that, the plain one needs less memory.
-  const bool gram_form = 8 * batch.rows > 9 * batch.columns;
+  const bool gram_form = wins_in_gram_form(batch);
   return run_on_panels<PanelProducts<T>>(batch, PanelBatch<T>(batch), iteration, gram_form,
                                          workspace);
 }
@@ -220,7 +219,16 @@ bool on_pairs(const TallBatch& batch, const Iteration& iteration, Workspace& wor
 
 bool newton_schulz(const TallBatch& batch, const Iteration& iteration, Workspace& workspace) {
   if (!current_isa().has_fast_products) return false;
-  if (batch.dtype == Dtype::Float32) return on_panels<float>(batch, iteration, workspace);
+  if (batch.dtype == Dtype::Float32) {
+    // Below this side, quantizing costs more than it saves.
+    const bool integers_win = current_units().int16 && batch.columns >= 64;
+    if (iteration.int16.value_or(integers_win)) {
+      iterate_on_integers(batch, iteration, workspace);
+      return true;
+    }
+    return iterate_on_thin(batch, iteration, workspace) ||
+           on_panels<float>(batch, iteration, workspace);
+  }
   if (batch.dtype == Dtype::Float64) return on_panels<double>(batch, iteration, workspace);
   return batch.dtype == Dtype::BFloat16 && current_units().pairs &&
          on_pairs(batch, iteration, workspace);

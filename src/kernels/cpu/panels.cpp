@@ -12,6 +12,23 @@ constexpr int64_t kMostBytesForWholeMatrices = int64_t{128} << 20;
 
 }  // namespace
 
+void for_each_matrix(int64_t count, bool is_small, c10::function_ref<int64_t(int64_t)> bytes,
+                     Workspace& workspace, c10::function_ref<void(int64_t, void*)> work) {
+  const int64_t threads = available_threads();
+  const int64_t workers = std::min(threads, count);
+  const int64_t each = round_up(bytes(1), 64);
+  int64_t whole = is_small ? count : count - (count % threads);
+  if (whole < 2 || workers * each > kMostBytesForWholeMatrices) whole = 0;
+  if (whole > 0) {
+    auto* memory = static_cast<char*>(workspace.take(workers * each));
+    for_each_task(whole,
+                  [&](int64_t task, int64_t worker) { work(task, memory + (worker * each)); });
+  }
+  for (int64_t position = whole; position < count; ++position) {
+    work(position, workspace.take(bytes(threads)));
+  }
+}
+
 template <class T>
 PanelBatch<T>::PanelBatch(const TallBatch& batch, BandExchange exchange)
     : batch_(batch),
@@ -58,30 +75,16 @@ void PanelBatch<T>::for_each(bool is_small, c10::function_ref<int64_t(int64_t)> 
                              c10::function_ref<void(const PackedMatrix<T>&)> work) const {
   const int64_t packed = padded_rows_ * padded_columns_;
   // The bands' buffers and the work's spare memory are never in use together.
-  const auto elements_for = [&](int64_t threads) {
-    return packed + std::max(spare(threads), band_buffers(threads));
+  const auto bytes = [&](int64_t threads) {
+    return (packed + std::max(spare(threads), band_buffers(threads))) * int64_t{sizeof(T)};
   };
-  const auto process = [&](int64_t position, T* memory) {
-    const Panels<T> panels{memory, padded_rows_, padded_columns_ / panel_width<T>()};
-    move(true, position, panels, memory + packed);
-    work({position, panels, memory + packed});
-    move(false, position, panels, memory + packed);
-  };
-  constexpr auto kBytes = static_cast<int64_t>(sizeof(T));
-  const int64_t threads = available_threads();
-  const int64_t workers = std::min(threads, batch_.count);
-  const int64_t each = elements_for(1);
-
-  int64_t whole = is_small ? batch_.count : batch_.count - (batch_.count % threads);
-  if (whole < 2 || workers * each * kBytes > kMostBytesForWholeMatrices) whole = 0;
-  if (whole > 0) {
-    auto* memory = static_cast<T*>(workspace.take(workers * each * kBytes));
-    for_each_task(whole,
-                  [&](int64_t task, int64_t worker) { process(task, memory + (worker * each)); });
-  }
-  for (int64_t position = whole; position < batch_.count; ++position) {
-    process(position, static_cast<T*>(workspace.take(elements_for(threads) * kBytes)));
-  }
+  for_each_matrix(batch_.count, is_small, bytes, workspace, [&](int64_t position, void* memory) {
+    const Panels<T> panels{static_cast<T*>(memory), padded_rows_,
+                           padded_columns_ / panel_width<T>()};
+    move(true, position, panels, panels.data + packed);
+    work({position, panels, panels.data + packed});
+    move(false, position, panels, panels.data + packed);
+  });
 }
 
 template class PanelBatch<float>;

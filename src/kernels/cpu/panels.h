@@ -15,6 +15,12 @@ int64_t panel_width() {
   return current_loops<T>().panel_width;
 }
 
+/// Calls `work(position, memory)` for each of `count` matrices. Threads take whole matrices where
+/// there are enough, or where `is_small` says that one is not worth sharing. `bytes(threads)` is
+/// the memory that `work` needs when that many threads share a matrix.
+void for_each_matrix(int64_t count, bool is_small, c10::function_ref<int64_t(int64_t)> bytes,
+                     Workspace& workspace, c10::function_ref<void(int64_t, void*)> work);
+
 /// A matrix of a batch, copied into panels for as long as it is worked on.
 template <class T>
 struct PackedMatrix {
@@ -37,9 +43,8 @@ class PanelBatch {
   int64_t padded_rows() const { return padded_rows_; }
   int64_t padded_columns() const { return padded_columns_; }
 
-  /// Packs each matrix, calls `work` on it and unpacks it. Threads take whole matrices where there
-  /// are enough, or where `is_small` says that one is not worth sharing. `spare(threads)` is the
-  /// memory that `work` needs when that many threads share a matrix.
+  /// for_each_matrix, with each packed before `work` and unpacked after it. `spare` counts
+  /// elements.
   void for_each(bool is_small, c10::function_ref<int64_t(int64_t)> spare, Workspace& workspace,
                 c10::function_ref<void(const PackedMatrix<T>&)> work) const;
 

@@ -19,6 +19,7 @@ TABLE = [
     "test_accuracy_layouts.py::test_half_weights_are_rounded_once",
     "test_hadamard_basis.py::test_both_paths_step_in_the_basis_of_the_transform",
     "test_random_streams.py",
+    "test_cpu_products.py",
 ]
 RUN_AT_LEVEL = """
 import sys, pytest, rankone

@@ -3,6 +3,10 @@
 #include "kernels/cpu/loops/hadamard.h"
 #include "kernels/cpu/loops/passes.h"
 #include "kernels/cpu/loops/products.h"
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#include "kernels/cpu/loops/integers.h"
+#include "kernels/cpu/loops/thin.h"
+#endif
 #ifdef CPU_CAPABILITY_AVX512
 #include "kernels/cpu/loops/pairs.h"
 #endif
@@ -26,8 +30,21 @@ constexpr Loops<T> make_loops() noexcept {
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 constexpr bool kHasFastProducts = true;
+constexpr IntegerLoops kIntegerLoops{.multiply = CPU_CAPABILITY::multiply_integers<false>,
+                                     .multiply_with_vnni = CPU_CAPABILITY::multiply_integers<true>,
+                                     .quantize_columns = CPU_CAPABILITY::quantize_columns,
+                                     .quantize_rows = CPU_CAPABILITY::quantize_rows,
+                                     .add_scaled = CPU_CAPABILITY::add_scaled,
+                                     .merge_rows = CPU_CAPABILITY::merge_rows,
+                                     .transpose_tile = CPU_CAPABILITY::mirror_tile};
+constexpr ThinLoops kThinLoops{.pack = CPU_CAPABILITY::move_thin<true>,
+                               .unpack = CPU_CAPABILITY::move_thin<false>,
+                               .gram = CPU_CAPABILITY::thin_gram,
+                               .product = CPU_CAPABILITY::thin_product};
 #else
 constexpr bool kHasFastProducts = false;
+constexpr IntegerLoops kIntegerLoops{};
+constexpr ThinLoops kThinLoops{};
 #endif
 
 #ifdef CPU_CAPABILITY_AVX512
@@ -43,6 +60,7 @@ constexpr PairLoops kPairLoops{};
 }  // namespace
 
 const Isa C10_CONCATENATE(kIsa, CPU_CAPABILITY){
-    RANKONE_ISA_NAME, kHasFastProducts, make_loops<float>(), make_loops<double>(), kPairLoops};
+    RANKONE_ISA_NAME, kHasFastProducts, make_loops<float>(), make_loops<double>(),
+    kPairLoops,       kIntegerLoops,    kThinLoops};
 
 }  // namespace rankone::kernels::cpu

@@ -25,7 +25,6 @@ RANKONE_INLINE __m512i round_in_place(float* values) {
 }
 
 inline void pair_rows(float* panel, int64_t rows, float* pairs) {
-  constexpr int64_t kWidth = kTile<float>;
   for (int64_t pair = 0; pair < rows / 2; ++pair) {
     for (int64_t j = 0; j < kWidth; j += kLanes<float>) {
       float* first = panel + (2 * pair * kWidth) + j;
@@ -39,28 +38,26 @@ inline void pair_rows(float* panel, int64_t rows, float* pairs) {
 /// Writes a rounded tile's transpose as pairs, and then scales the tile's columns.
 RANKONE_INLINE void pair_columns_and_scale(float* tile, const float* scales, float* pairs) {
   using V = Vector<float>;
-  constexpr int64_t kWidth = kTile<float>;
-  constexpr int64_t kHalf = kLanes<float>;
   const __m512i upper_halves =
       _mm512_set_epi16(63, 61, 59, 57, 55, 53, 51, 49, 47, 45, 43, 41, 39, 37, 35, 33, 31, 29, 27,
                        25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
-  alignas(64) float narrow[kWidth * kHalf];
+  alignas(64) float narrow[kWidth * kHalfWidth];
   for (int64_t i = 0; i < kWidth; ++i) {
     float* row = tile + (i * kWidth);
-    _mm512_store_si512(narrow + (i * kHalf),
+    _mm512_store_si512(narrow + (i * kHalfWidth),
                        _mm512_permutex2var_epi16(_mm512_loadu_si512(row), upper_halves,
-                                                 _mm512_loadu_si512(row + kHalf)));
+                                                 _mm512_loadu_si512(row + kHalfWidth)));
     (V::loadu(row) * V::loadu(scales)).store(row);
-    (V::loadu(row + kHalf) * V::loadu(scales + kHalf)).store(row + kHalf);
+    (V::loadu(row + kHalfWidth) * V::loadu(scales + kHalfWidth)).store(row + kHalfWidth);
   }
-  for (int64_t i = 0; i < kWidth; i += kHalf) {
-    at::vec::transpose_mxn<float, kHalf, kHalf>(narrow + (i * kHalf), kHalf, pairs + i, kWidth);
+  for (int64_t i = 0; i < kWidth; i += kHalfWidth) {
+    at::vec::transpose_mxn<float, kHalfWidth, kHalfWidth>(narrow + (i * kHalfWidth), kHalfWidth,
+                                                          pairs + i, kWidth);
   }
 }
 
 inline void multiply_rows_by_pairs(const Panels<float>& tall, const Panels<float>& square,
                                    const float* diagonal, Range rows, float* buffer) {
-  constexpr int64_t kWidth = kTile<float>;
   const Panels<float> left{buffer, square.rows, rows.end - rows.begin};
   for (int64_t panel = 0; panel < tall.count; ++panel) {
     for (int64_t i = 0; i < left.count; ++i) {

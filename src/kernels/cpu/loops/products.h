@@ -56,10 +56,9 @@ struct RowSums {
 template <class T, int64_t kEnd>
 struct RowSums<T, kEnd, kEnd> {};
 
-template <class Lanes, int64_t kFirst, int64_t kRows, class T>
-RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
+template <class Lanes, class T, class Sums>
+RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile, Sums& sums) {
   using V = Vector<T>;
-  RowSums<T, kFirst, kFirst + kRows> sums;
   const T* left = tile.left;
   const T* right = tile.right;
   const T* const end = right + (tile.depth * kTile<T>);
@@ -93,13 +92,13 @@ RANKONE_INLINE void multiply_in_registers(const TileProduct<T>& tile) {
 }
 
 /// Covers a tile with groups of rows that are as equal as they can be, such as 6, 5 and 5.
-template <class Lanes, int64_t kFirst = 0, class T>
-RANKONE_INLINE void multiply_row_groups(const TileProduct<T>& tile) {
+template <class T, int64_t kFirst = 0, class Function>
+RANKONE_INLINE void for_each_row_group(const Function& function) {
   if constexpr (kFirst < kTile<T>) {
     constexpr int64_t kLeft = kTile<T> - kFirst;
     constexpr int64_t kRows = ceil_div(kLeft, ceil_div(kLeft, kMostRowsInRegisters));
-    multiply_in_registers<Lanes, kFirst, kRows>(tile);
-    multiply_row_groups<Lanes, kFirst + kRows>(tile);
+    function(RowSums<T, kFirst, kFirst + kRows>{});
+    for_each_row_group<T, kFirst + kRows>(function);
   }
 }
 
@@ -110,7 +109,8 @@ __attribute__((noinline)) void multiply_tile(const TileProduct<T>& tile) {
   for (int64_t i = 0; i < kTile<T> * kTile<T>; i += kPerCacheLine) {
     __builtin_prefetch(tile.addend + i);
   }
-  multiply_row_groups<Lanes>(tile);
+  for_each_row_group<T>([&](auto sums)
+                            RANKONE_LAMBDA { multiply_in_registers<Lanes>(tile, sums); });
 }
 
 template <class Lanes, bool kUpperOnly, class T>

@@ -15,6 +15,25 @@ RANKONE_INLINE void transpose_tile(const T* from, int64_t from_pitch, T* to, int
   }
 }
 
+/// Transposes at most a vector's width of rows and of columns.
+template <class T>
+RANKONE_INLINE void transpose_corner(const T* from, int64_t from_pitch, T* to, int64_t to_pitch,
+                                     int64_t rows, int64_t columns) {
+  constexpr int64_t kSide = kLanes<T>;
+  if (rows == kSide && columns == kSide) {
+    return at::vec::transpose_mxn<T, kSide, kSide>(from, from_pitch, to, to_pitch);
+  }
+  alignas(64) T before[kSide * kSide], after[kSide * kSide];
+  for (int64_t i = 0; i < kSide; ++i) {
+    (i < rows ? Vector<T>::loadu(from + (i * from_pitch), columns) : Vector<T>(0))
+        .store(before + (i * kSide));
+  }
+  at::vec::transpose_mxn<T, kSide, kSide>(before, kSide, after, kSide);
+  for (int64_t i = 0; i < columns; ++i) {
+    Vector<T>::loadu(after + (i * kSide)).store(to + (i * to_pitch), rows);
+  }
+}
+
 template <class T>
 RANKONE_INLINE void copy_tile(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
   for (int64_t i = 0; i < kTile<T>; ++i) {

@@ -29,6 +29,10 @@ inline constexpr int64_t kLanes = Vector<T>::size();
 template <class T>
 inline constexpr int64_t kTile = 2 * kLanes<T>;
 
+using Floats = Vector<float>;
+inline constexpr int64_t kWidth = kTile<float>;
+inline constexpr int64_t kHalfWidth = kLanes<float>;
+
 template <class T>
 RANKONE_INLINE T* tile_at(const Panels<T>& panels, int64_t tile_row, int64_t panel) {
   return panels.data + (((panel * panels.rows) + (tile_row * kTile<T>)) * kTile<T>);
