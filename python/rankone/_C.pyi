@@ -26,7 +26,7 @@ class Potential:
     ) -> torch.Tensor: ...
 
 class Model:
-    # Each is (path, classes, integers, parameters' shapes), as in src/routing/facts.h.
+    # Each is (path, classes, integers, parameters), as in src/routing/facts.h.
     def __init__(self, modules: Sequence[tuple[Any, ...]], /) -> None: ...
 
 class Facts:

@@ -61,8 +61,12 @@ def _describe(model: nn.Module) -> Iterator[tuple[Any, ...]]:
                 heads.update(map(id, head if isinstance(head, tuple | list) else [head]))
         if id(module) in heads:
             integers["is_named_head"] = 1
-        shapes = [(name, p.shape) for name, p in module._parameters.items() if p is not None]
-        yield path, classes, integers, shapes
+        parameters = [
+            (name, p.shape, p.requires_grad, bool(getattr(p, "_no_weight_decay", False)))
+            for name, p in module._parameters.items()
+            if p is not None
+        ]
+        yield path, classes, integers, parameters
 
 
 def _integers(holder: Any, prefix: str = "") -> dict[str, int]:

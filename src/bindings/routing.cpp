@@ -14,15 +14,18 @@ using routing::Model;
 using routing::Module;
 
 void define_routing(py::module_& module) {
-  using Description = std::tuple<std::string, decltype(Module::classes), decltype(Module::integers),
-                                 decltype(Module::parameters)>;
+  using Parameters = std::vector<std::tuple<std::string, routing::Shape, bool, bool>>;
+  using Description =
+      std::tuple<std::string, routing::Words, decltype(Module::integers), Parameters>;
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
       .def(py::init([](std::vector<Description> descriptions) {
         std::vector<Module> modules;
         modules.reserve(descriptions.size());
         for (auto& [path, classes, integers, parameters] : descriptions) {
-          modules.push_back(
-              {std::move(path), std::move(classes), std::move(integers), std::move(parameters)});
+          modules.push_back({std::move(path), std::move(classes), std::move(integers)});
+          for (const auto& [name, shape, trainable, is_marked] : parameters) {
+            modules.back().parameters.push_back({name, shape, trainable, is_marked});
+          }
         }
         return std::make_shared<Model>(std::move(modules));
       }));

@@ -57,7 +57,7 @@ void collect(const nn::Module& module, const std::string& path,
   const std::string prefix = path.empty() ? "" : path + '.';
   modules.push_back(describe(module, path));
   for (const auto& item : module.named_parameters(/*recurse=*/false)) {
-    modules.back().parameters.emplace_back(item.key(), item->sizes().vec());
+    modules.back().parameters.push_back({item.key(), item->sizes().vec(), item->requires_grad()});
     named.emplace_back(prefix + item.key(), item.value());
   }
   for (const auto& child : module.named_children()) {

@@ -4,6 +4,10 @@ namespace rankone::routing {
 
 std::string_view Module::name() const { return std::string_view(path).substr(path.rfind('.') + 1); }
 
+std::string Module::path_of(const std::string& member) const {
+  return path.empty() ? member : path + '.' + member;
+}
+
 bool Module::is(Vocabulary any_class) const {
   return std::ranges::any_of(classes, [&](const auto& own) { return is_one_of(own, any_class); });
 }
@@ -30,9 +34,8 @@ const Module* Module::child(Vocabulary names) const {
 
 const Shape* Module::parameter(Vocabulary names) const {
   for (const auto wanted : names) {
-    for (const auto& [own, shape] : parameters) {
-      if (own == wanted) return &shape;
-    }
+    const auto found = std::ranges::find(parameters, wanted, &Parameter::name);
+    if (found != parameters.end()) return &found->shape;
   }
   return nullptr;
 }

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,18 +8,22 @@
 #include <string_view>
 #include <vector>
 
+#include "routing/words.h"
+
 // What a front end sees of a model, written down without drawing any conclusion.
 namespace rankone::routing {
 
 using Shape = std::vector<int64_t>;
-using Vocabulary = std::initializer_list<std::string_view>;
-
-inline bool is_one_of(std::string_view word, Vocabulary vocabulary) {
-  return std::ranges::find(vocabulary, word) != vocabulary.end();
-}
 
 /// What a weight is for. A head that is tied to an embedding is an embedding.
 enum class Role : uint8_t { Matrix, Embedding, Head, Vector };
+
+struct Parameter {
+  std::string name;
+  Shape shape;
+  bool trainable = true;
+  bool is_marked_undecayed = false;  ///< It has the attribute `_no_weight_decay`.
+};
 
 struct Module {
   std::string path;                  ///< Dotted, and empty for the root.
@@ -29,11 +31,12 @@ struct Module {
   /// Its integer and boolean attributes, and its configuration's as "config.*". "names_heads" marks
   /// a model with a method that returns its head, and "is_named_head" what that returned.
   std::map<std::string, int64_t, std::less<>> integers;
-  std::vector<std::pair<std::string, Shape>> parameters;  ///< Its own, without its children's.
-  const Module* parent = nullptr;                         ///< Model sets these two.
+  std::vector<Parameter> parameters;  ///< Its own, without its children's.
+  const Module* parent = nullptr;     ///< Model sets these two.
   std::vector<const Module*> children;
 
   std::string_view name() const;
+  std::string path_of(const std::string& member) const;
   bool is(Vocabulary any_class) const;
   bool class_ends_with(Vocabulary ends) const;
   /// Each of these gives the first that exists.

@@ -1,43 +1,11 @@
 #include "routing/names.h"
 
 #include <algorithm>
-#include <cctype>
 #include <string>
 #include <vector>
 
 namespace rankone::routing {
 namespace {
-
-using Words = std::vector<std::string>;
-
-bool has_one_of(const Words& words, Vocabulary vocabulary) {
-  return std::ranges::any_of(words, [&](const auto& word) { return is_one_of(word, vocabulary); });
-}
-
-bool is_index(std::string_view component) {
-  return component.find_first_not_of("0123456789") == std::string_view::npos;
-}
-
-Words split_lowercase(std::string_view text, char separator) {
-  Words pieces(1);
-  for (const char letter : text) {
-    if (letter == separator) {
-      pieces.emplace_back();
-    } else {
-      pieces.back() += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    }
-  }
-  return pieces;
-}
-
-/// "pos_embed2" gives {"pos", "embed"}. The result is never empty.
-Words words_of(std::string_view component) {
-  Words words = split_lowercase(component, '_');
-  for (auto& word : words) word.erase(word.find_last_not_of("0123456789") + 1);
-  std::erase(words, "");
-  if (words.empty()) words.emplace_back();
-  return words;
-}
 
 /// The components that lead to the layer a tensor belongs to, without what torch's wrappers and
 /// parametrizations and PEFT's adapters put after the layer's name.
@@ -131,13 +99,6 @@ bool has_component(std::string_view name, Vocabulary components) {
 
 bool names_a_convolution(std::string_view name) {
   return split_lowercase(name, ' ').back().find("conv") != std::string::npos;
-}
-
-bool is_inside_numbered_block(std::string_view name) {
-  const Words path = layer_path(split_lowercase(name, '.'));
-  return !std::is_sorted(path.begin(), path.end(), [](const auto& left, const auto& right) {
-    return is_index(left) < is_index(right);
-  });
 }
 
 NameRole role_of_name(std::string_view name) {

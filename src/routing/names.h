@@ -26,7 +26,4 @@ bool has_component(std::string_view name, Vocabulary components);
 
 bool names_a_convolution(std::string_view name);
 
-/// True of "layers.3.up", and not of "net.3".
-bool is_inside_numbered_block(std::string_view name);
-
 }  // namespace rankone::routing

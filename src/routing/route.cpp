@@ -90,25 +90,16 @@ std::string bare_model_doubt(const Request& request) {
 
 }  // namespace
 
-Routes route(std::span<const Facts> facts, const Request& request) {
-  const std::vector<Weight> weights = read_weights(facts, request.layout.has_value());
-  Routes routes;
-  std::vector<Group>& groups = routes.groups;
-  std::vector<std::string> unknown;
-  for (size_t position = 0; position < weights.size(); ++position) {
-    const Weight& weight = weights[position];
-    Choice choice = choose(weight, request);
-    Treatment& treatment = choice.treatment;
-    treatment.is_undecayed =
-        request.separates_undecayed && is_adam(treatment, request) && weight.shape.size() < 2;
+std::vector<Group> merge_groups(std::vector<Group> alone, const Request& request) {
+  std::vector<Group> groups;
+  for (Group& one : alone) {
+    const Treatment& treatment = one.treatment;
     auto group = std::ranges::find_if(
         groups, [&](const Group& other) { return can_share_a_group(other.treatment, treatment); });
     if (group == groups.end()) group = groups.insert(group, {treatment, {}});
     if (treatment.layout) group->treatment.layout = treatment.layout;
-    if (choice.reason == kUnknownParts && facts[position].trainable) unknown.push_back(weight.name);
-    group->members.push_back({position, std::move(choice.reason), weight.name.empty()});
+    group->members.push_back(std::move(one.members.front()));
   }
-  // Matrix rules in order of first appearance, then Adam, then Adam without decay.
   std::ranges::stable_sort(groups, {}, [&](const Group& group) {
     return std::pair(is_adam(group.treatment, request), group.treatment.is_undecayed);
   });
@@ -116,6 +107,22 @@ Routes route(std::span<const Facts> facts, const Request& request) {
     const Rules rules = request.rules.empty() ? Rules{request.own_rule} : request.rules;
     groups.push_back({treatment_of({}, rules, request), {}});
   }
+  return groups;
+}
+
+Routes route(std::span<const Facts> facts, const Request& request) {
+  std::vector<Group> alone;
+  std::vector<std::string> unknown;
+  for (const Weight& weight : read_weights(facts, request.layout.has_value())) {
+    const size_t position = alone.size();
+    Choice choice = choose(weight, request);
+    Treatment& treatment = choice.treatment;
+    treatment.is_undecayed =
+        request.separates_undecayed && is_adam(treatment, request) && weight.shape.size() < 2;
+    if (choice.reason == kUnknownParts && facts[position].trainable) unknown.push_back(weight.name);
+    alone.push_back({std::move(treatment), {{position, choice.reason, weight.name.empty()}}});
+  }
+  Routes routes{merge_groups(std::move(alone), request)};
   if (!unknown.empty()) {
     routes.doubts.push_back("cannot tell where query, key and value lie in " + unknown.front() +
                             " (" + std::to_string(unknown.size()) +

@@ -68,6 +68,10 @@ struct Routes {
 /// Routes one of the user's groups, whose weights are listed once each.
 Routes route(std::span<const Facts> facts, const Request& request);
 
+/// Joins groups of one weight each: matrix rules in order of first appearance, then Adam, then Adam
+/// without decay. Stored checkpoints depend on that order.
+std::vector<Group> merge_groups(std::vector<Group> alone, const Request& request);
+
 /// Warnings that need all of a new optimizer's groups, such as that no weight got its own rule.
 std::vector<std::string> doubts_of_optimizer(std::span<const Routes> routes,
                                              const Request& request);

@@ -101,8 +101,10 @@ const Module* last_linear(const std::vector<Weight>& weights) {
   }
   if (is_alone || last->named != NameRole::Other) return nullptr;
   const Module& layer = *last->layer;
+  Words path = split_lowercase(layer.path);
+  std::erase_if(path, [](const std::string& component) { return component.starts_with("_"); });
   const bool is_in_block =
-      is_inside_numbered_block(layer.path) ||
+      is_inside_numbered_block(path) ||
       (layer.parent && layer.parent->is({"nn.MultiheadAttention", "nn.TransformerEncoderLayer",
                                          "nn.TransformerDecoderLayer"})) ||
       enclosing(&layer, [](const Module& outer) { return outer.integer({"names_heads"}); });
@@ -119,8 +121,8 @@ WeightsByName read_model(const Model& model, bool has_layout) {
     // PEFT puts a layer and its adapters inside a wrapper that stands where the layer stood.
     const Module* wrapper =
         enclosing(owner.parent, [](const Module& outer) { return outer.child({"base_layer"}); });
-    for (const auto& [own_name, shape] : holder.parameters) {
-      const std::string name = holder.path.empty() ? own_name : holder.path + '.' + own_name;
+    for (const auto& [own_name, shape, trainable, is_marked] : holder.parameters) {
+      const std::string name = holder.path_of(own_name);
       weights.push_back(from_owner({name, shape, role_of_name(name), wrapper ? wrapper : &owner},
                                    owner, has_layout));
     }
