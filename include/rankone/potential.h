@@ -1,7 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <rankone/orthogonalize.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -30,6 +33,30 @@ struct Decomposition {
   at::Tensor coefficients;  ///< (terms)
   at::Tensor left;          ///< (rows, terms)
   at::Tensor right;         ///< (columns, terms)
+};
+
+/// What a step may assume of a potential's directions. The defaults assume nothing.
+struct Traits {
+  /// A step computes each of these forms but the first with its own passes.
+  enum class Form : uint8_t {
+    General,       ///< Whatever `directions` returns.
+    Sign,          ///< Each entry's sign.
+    Scaled,        ///< m * length / max(its Frobenius norm, eps)
+    NewtonSchulz,  ///< orthogonalize(m, newton_schulz)
+    HadamardRows,  ///< Rows divided by (their norm + eps), in the Hadamard basis of `seed`.
+  };
+
+  Form form = Form::General;
+  bool never_throws = false;  ///< Otherwise a General one is asked before any weight has changed.
+  int64_t blocks = 1;         ///< NewtonSchulz may hold for each of several blocks of rows.
+  double eps = 0;
+  int64_t seed = 0;
+  NewtonSchulzOptions newton_schulz;
+  bool draws_dense_basis = false;  ///< For estimating its cost.
+
+  static double length(int64_t rows, int64_t columns) {
+    return std::sqrt(static_cast<double>(std::min(rows, columns)));
+  }
 };
 
 /// A norm K on matrices. An optimizer steps against a subgradient of K at its look-ahead.
@@ -64,6 +91,8 @@ class Potential {
 
   /// Throws if matrices of this size are refused. A step asks before it changes anything.
   virtual void check_size(int64_t /*rows*/, int64_t /*columns*/) const {}
+
+  virtual Traits traits() const { return {}; }
 };
 
 /// A potential that is written for batches: `direction` is a batch of one.

@@ -25,10 +25,13 @@ class Frobenius final : public BatchedPotential {
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  Traits traits() const override {
+    return {.form = Traits::Form::Scaled, .never_throws = true, .eps = eps_};
+  }
 
   double eps() const { return eps_; }
   /// The Frobenius norm of a direction.
-  static double length(int64_t rows, int64_t columns);
+  static double length(int64_t rows, int64_t columns) { return Traits::length(rows, columns); }
 
  private:
   double eps_;
@@ -44,6 +47,7 @@ class L1 final : public BatchedPotential {
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  Traits traits() const override { return {.form = Traits::Form::Sign, .never_throws = true}; }
 };
 
 /// The sum of the singular values: Muon. `direction` is Newton-Schulz.
@@ -58,6 +62,10 @@ class Nuclear final : public BatchedPotential {
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  Traits traits() const override {
+    return {
+        .form = Traits::Form::NewtonSchulz, .never_throws = true, .newton_schulz = newton_schulz_};
+  }
 
   const NewtonSchulzOptions& newton_schulz() const { return newton_schulz_; }
 
@@ -77,6 +85,7 @@ class SplitNuclear final : public BatchedPotential {
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  Traits traits() const override;
 
   int64_t blocks() const { return blocks_; }
   /// Rows that do not divide stay in one block.
@@ -101,6 +110,7 @@ class RowNorm final : public BatchedPotential {
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  Traits traits() const override;
   void check_size(int64_t rows, int64_t columns) const override;
 
   /// A for a matrix like `m`. It turns the rows, or the columns if there are more of those.
@@ -128,6 +138,7 @@ class RotatedL1 final : public BatchedPotential {
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
   at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
+  Traits traits() const override { return {.never_throws = true}; }
   void check_size(int64_t rows, int64_t columns) const override;
 
   /// U and V for a matrix like `m`.

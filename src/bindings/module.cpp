@@ -9,6 +9,7 @@
 #include "bindings/routing.h"
 #include "bindings/settings.h"
 #include "engine/distributed/sharding.h"
+#include "engine/distributed/step.h"
 #include "engine/observe.h"
 #include "potentials/matrix.h"
 
@@ -73,12 +74,14 @@ py::list step(const py::sequence& descriptions, py::handle grad_scale, py::handl
   const engine::LossScale scale{tensor_or_undefined(grad_scale), tensor_or_undefined(found_inf)};
   {
     const py::gil_scoped_release release;
-    engine::step(groups, scale);
+    engine::distributed::step(groups, scale);
   }
   py::list created;
   for (const engine::Weight* slot : stateless) {
-    if (slot->step.defined()) {
-      created.append(py::make_tuple(slot->index, slot->step, slot->momentum, slot->second_moment));
+    if (!slot->state.empty()) {
+      engine::State state = slot->state;
+      created.append(py::make_tuple(slot->index, state["step"], state["momentum_buffer"],
+                                    state["exp_avg_sq"]));
     }
   }
   return created;
@@ -139,7 +142,8 @@ void define(py::module_& module) {
 
   module.def("step", step, "groups"_a, "grad_scale"_a, "found_inf"_a);
   module.def(
-      "check_group", [](py::handle group) { engine::check_group(group_from(group)); }, "group"_a);
+      "check_group", [](py::handle group) { engine::distributed::check_group(group_from(group)); },
+      "group"_a);
   module.def("observe", observe, "groups"_a, "grad_scale"_a);
   module.def("lyapunov_excess", lyapunov_excess, "groups"_a);
   define_potentials(module);

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "engine/step.h"
+#include "engine/group.h"
 #include "presets/settings.h"
 
 // Reads Python's dicts of settings. A value of the wrong type raises a TypeError with its key.

@@ -1,16 +1,15 @@
-#include <rankone/potentials.h>
-
 #include <cmath>
 
-#include "engine/paths.h"
+#include "engine/directions.h"
+#include "engine/path.h"
 #include "kernels/random.h"
-#include "linalg/backend.h"
 #include "linalg/newton_schulz.h"
 
 namespace rankone::engine {
 namespace {
 
 using kernels::Pass;
+using Form = Traits::Form;
 
 template <class T>
 const T* data_or_null(const at::Tensor& tensor) {
@@ -19,9 +18,9 @@ const T* data_or_null(const at::Tensor& tensor) {
 
 kernels::PassArguments arguments_of(const Job& job) {
   const Rule& rule = job.rule;
-  return {.weight_dtype = linalg::kernel_dtype(job.first_slot().param.scalar_type()),
-          .grad_dtype = linalg::kernel_dtype(job.first_slot().grad.scalar_type()),
-          .packed_dtype = linalg::kernel_dtype(job.first_slot().momentum.scalar_type()),
+  return {.weight_dtype = linalg::kernel_dtype(job.like.param.scalar_type()),
+          .grad_dtype = linalg::kernel_dtype(job.like.grad.scalar_type()),
+          .packed_dtype = linalg::kernel_dtype(job.options.dtype().toScalarType()),
           .stochastic_rounding = job.group.stochastic_rounding,
           .maximize = job.group.maximize,
           .lr = job.group.lr,
@@ -42,86 +41,113 @@ kernels::PassArguments arguments_of(const Job& job) {
           .packed = nullptr};
 }
 
-/// Runs a job's batches through a backend's passes, with scratch memory that they all reuse.
-class FusedStep {
- public:
-  FusedStep(Job& job, const kernels::Backend& backend)
-      : job_(job),
-        backend_(backend),
-        state_dtype_(job.first_slot().momentum.scalar_type()),
-        device_(job.first_slot().param.device()) {}
+kernels::Block block_of(const Job& job, const Matrix& matrix) {
+  const Arrays& arrays = *matrix.arrays;
+  const bool is_one_row = matrix.is_dense();
+  return {.weight = arrays.param.mutable_data_ptr(),
+          .grad = arrays.grad.const_data_ptr(),
+          .momentum = arrays.momentum.mutable_data_ptr(),
+          .second_moment = job.rule.is_adam() ? arrays.second_moment.mutable_data_ptr() : nullptr,
+          .steps_done = arrays.step.const_data_ptr<int64_t>(),
+          .offset = matrix.offset,
+          .rows = is_one_row ? 1 : matrix.rows,
+          .columns = is_one_row ? matrix.elements() : matrix.columns,
+          .pitch = matrix.pitch,
+          .rounding_stream =
+              kernels::stream_of(kernels::Purpose::Rounding, job.group.seed, matrix.index(), 0),
+          .shape_factor = matrix.shape_factor,
+          .place_shift = matrix.place_shift,
+          .place_skip = matrix.place_skip};
+}
 
-  void run() {
-    using namespace potentials;
-    const Potential* potential = job_.rule.potential.get();
-    if (is_elementwise(job_.rule)) {
-      begin(job_.pieces);
-      run_pass(job_.rule.is_adam() ? Pass::AdamStep : Pass::SignStep);
-    } else if (const auto* frobenius = dynamic_cast<const Frobenius*>(potential)) {
-      scaled_steps(*frobenius);
-    } else if (const auto* nuclear = dynamic_cast<const Nuclear*>(potential)) {
-      newton_schulz_steps(nuclear->newton_schulz(), nullptr);
-    } else if (const auto* split = dynamic_cast<const SplitNuclear*>(potential);
-               split != nullptr && !job_.group.max_grad_norm) {  // Clipping spans the blocks.
-      newton_schulz_steps(split->block_potential().newton_schulz(), split);
-    } else if (const auto* row_norm = dynamic_cast<const RowNorm*>(potential);
-               row_norm != nullptr && row_norm->basis() == Basis::Hadamard) {
-      hadamard_steps(*row_norm);
-    } else {
-      packed_steps();
+/// Runs batches through a back end's passes, with scratch memory that they all reuse.
+class FusedPath final : public Path {
+ public:
+  using Path::Path;
+
+  void step(std::span<Matrix> matrices) override {
+    if (job_.rule.is_entrywise()) {
+      begin(matrices);
+      return run(job_.rule.is_adam() ? Pass::AdamStep : Pass::SignStep);
+    }
+    const int64_t preferred = backend_.batch_bytes() / bytes_of(dtype_);
+    for (const Batch batch :
+         batches_of(matrices, std::min(preferred, job_.most_elements(copies())))) {
+      begin(batch);
+      if (form_ == Form::Scaled) {
+        scaled_step(batch);
+      } else if (form_ != Form::HadamardRows ||
+                 !backend_.hadamard_step(blocks_, arguments_, tall(batch), keys(batch),
+                                         job_.traits.eps, workspace_)) {
+        run(Pass::Apply, find_directions(batch));
+      }
     }
   }
 
-  void run(Pass pass, const at::Tensor& values) {
-    begin(job_.pieces, /*clips=*/pass != Pass::MeasureGrad && pass != Pass::Apply);
-    if (pass == Pass::LookAhead || pass == Pass::Apply) return run_pass(pass, values);
-    measure(pass, {1, 0}, norms_);
-    const at::Tensor scalings = norms_.tensor({values.size(0), 2}, at::kDouble);
+  at::Tensor norms(Batch batch, Measured what) override {
+    begin(batch, /*clips=*/what == Measured::LookAhead);
+    measure(what == Measured::Grad ? Pass::MeasureGrad : Pass::MeasureLookAhead, {1, 0}, norms_);
+    const at::Tensor scalings = norms_.tensor({std::ssize(batch), 2}, at::kDouble);
     const at::Tensor inverses = scalings.select(1, 0).mul(scalings.select(1, 1));
-    values.copy_(inverses.reciprocal().masked_fill_(inverses.eq(0), 0));
+    return inverses.reciprocal().masked_fill_(inverses.eq(0), 0);
+  }
+
+  void look_ahead(Batch batch, const at::Tensor& out) override {
+    begin(batch);
+    run(Pass::LookAhead, out);
+  }
+
+  /// The passes read the look-aheads as gradients with no momentum, and so measure and pack them
+  /// exactly as they would in one process.
+  at::Tensor directions(Batch batch, at::TensorList look_aheads) override {
+    const kernels::Dtype dtype = linalg::kernel_dtype(dtype_);
+    arguments_ = {.weight_dtype = dtype, .grad_dtype = dtype, .packed_dtype = dtype};
+    blocks_.clear();
+    for (size_t i = 0; i < batch.size(); ++i) {
+      void* data = look_aheads[i].mutable_data_ptr();
+      blocks_.push_back({.weight = data,
+                         .grad = data,
+                         .momentum = data,
+                         .steps_done = batch[i].arrays->step.const_data_ptr<int64_t>(),
+                         .rows = 1,
+                         .columns = batch[i].elements()});
+    }
+    arguments_.found_inf = data_or_null<float>(job_.loss_scale.found_inf);
+    return find_directions(batch);
+  }
+
+  void apply(Batch batch, const at::Tensor& directions) override {
+    begin(batch, /*clips=*/false);
+    run(Pass::Apply, directions);
   }
 
  private:
-  std::vector<std::span<const Piece>> batches(std::span<Piece> pieces, int64_t copies) const {
-    const auto preferred = backend_.batch_bytes() / static_cast<int64_t>(elementSize(state_dtype_));
-    return batches_of(pieces, std::min(preferred, job_.most_elements(copies)));
+  at::ScalarType packed_dtype(int64_t side) const {
+    return linalg::iteration_dtype(job_.traits.newton_schulz, job_.like.param, side);
   }
 
-  /// Points the following passes at these pieces, and measures their gradients for clipping.
-  void begin(std::span<const Piece> pieces, bool clips = true) {
+  /// How many arrays of a batch's size are alive at once, counted in the arithmetic's dtype.
+  int64_t copies() const {
+    if (form_ != Form::NewtonSchulz) return form_ == Form::Scaled ? 1 : 2;
+    return kernels::ceil_div(5 * bytes_of(packed_dtype(1)), bytes_of(dtype_));
+  }
+
+  /// Points the following passes at these matrices, and measures their gradients for clipping.
+  void begin(Batch batch, bool clips = true) {
     arguments_ = arguments_of(job_);
     blocks_.clear();
-    for (const Piece& stored : pieces) {
-      const Piece piece = stored.flattened();
-      const Weight& slot = *piece.slot;
-      blocks_.push_back({
-          .weight = slot.param.mutable_data_ptr(),
-          .grad = slot.grad.const_data_ptr(),
-          .momentum = slot.momentum.mutable_data_ptr(),
-          .second_moment = job_.rule.is_adam() ? slot.second_moment.mutable_data_ptr() : nullptr,
-          .steps_done = slot.step.const_data_ptr<int64_t>(),
-          .offset = piece.offset,
-          .rows = piece.rows,
-          .columns = piece.columns,
-          .pitch = piece.pitch,
-          .rounding_stream =
-              kernels::stream_of(kernels::Purpose::Rounding, job_.group.seed, slot.index, 0),
-          .shape_factor = piece.shape_factor,
-          .place_shift = piece.place_shift,
-          .place_skip = piece.place_skip,
-      });
-    }
+    for (const Matrix& matrix : batch) blocks_.push_back(block_of(job_, matrix));
     if (const auto most = job_.group.max_grad_norm; most && clips) {
-      arguments_.grad_scalings = pieces[0].scalings != nullptr
-                                     ? given(pieces, &WholeScalings::grad, clips_)
+      arguments_.grad_scalings = batch[0].scalings != nullptr
+                                     ? given(batch, &WholeScalings::grad, clips_)
                                      : measure(Pass::MeasureGrad, {*most, *most}, clips_);
     }
   }
 
-  static const kernels::Scaling* given(std::span<const Piece> fragments,
-                                       at::Tensor WholeScalings::* which, linalg::Scratch& memory) {
-    const at::Tensor scalings = memory.tensor({std::ssize(fragments), 2}, at::kDouble);
-    return data_or_null<kernels::Scaling>(scalings.copy_(scalings_of(fragments, which)));
+  static const kernels::Scaling* given(Batch batch, at::Tensor WholeScalings::* which,
+                                       linalg::Scratch& memory) {
+    const at::Tensor scalings = memory.tensor({std::ssize(batch), 2}, at::kDouble);
+    return data_or_null<kernels::Scaling>(scalings.copy_(scalings_of(batch, which)));
   }
 
   const kernels::Scaling* measure(Pass pass, kernels::NormGoal goal, linalg::Scratch& memory) {
@@ -131,125 +157,85 @@ class FusedStep {
     return scalings;
   }
 
-  void run_pass(Pass pass) { backend_.run(pass, blocks_, arguments_); }
+  void run(Pass pass) { backend_.run(pass, blocks_, arguments_); }
 
-  void run_pass(Pass pass, const at::Tensor& packed) {
+  void run(Pass pass, const at::Tensor& packed) {
     arguments_.packed = packed.mutable_data_ptr();
     arguments_.packed_dtype = linalg::kernel_dtype(packed.scalar_type());
-    run_pass(pass);
+    run(pass);
   }
 
-  void apply(std::span<const Piece> batch, const at::Tensor& directions) {
-    if (job_.take_directions) return job_.take_directions(batch, directions);
-    run_pass(Pass::Apply, directions);
-  }
-
-  at::Tensor look_ahead(std::span<const Piece> batch, at::ScalarType dtype) {
+  at::Tensor pack(Batch batch, at::ScalarType dtype) {
     at::Tensor packed = packed_.tensor({std::ssize(batch), batch[0].rows, batch[0].columns}, dtype);
     // A step that overflowed writes nothing, and a potential should not be shown stale memory.
     if (job_.loss_scale.found_inf.defined()) packed.zero_();
-    run_pass(Pass::LookAhead, packed);
+    run(Pass::LookAhead, packed);
     return packed;
   }
 
-  void scaled_steps(const potentials::Frobenius& frobenius) {
-    for (const std::span<const Piece> batch : batches(job_.pieces, 1)) {
-      begin(batch);
-      const double length = potentials::Frobenius::length(batch[0].rows, batch[0].columns);
-      arguments_.look_ahead_scalings =
-          batch[0].scalings != nullptr
-              ? given(batch, &WholeScalings::look_ahead, norms_)
-              : measure(Pass::MeasureLookAhead, {length, frobenius.eps()}, norms_);
-      run_pass(Pass::ScaledStep);
-    }
+  void scaled_step(Batch batch) {
+    const kernels::NormGoal goal{Traits::length(batch[0].rows, batch[0].columns), job_.traits.eps};
+    arguments_.look_ahead_scalings = batch[0].scalings != nullptr
+                                         ? given(batch, &WholeScalings::look_ahead, norms_)
+                                         : measure(Pass::MeasureLookAhead, goal, norms_);
+    run(Pass::ScaledStep);
   }
 
-  /// The norm comes first, so that the look-ahead is packed already normalized and narrowed.
-  void newton_schulz_steps(const NewtonSchulzOptions& options,
-                           const potentials::SplitNuclear* split) {
-    std::vector<Piece> pieces =
-        split == nullptr ? job_.pieces : row_blocks(job_.pieces, *split, job_.group.transposed);
-    const at::Tensor& weight = job_.first_slot().param;
-    const auto dtype_for = [&](int64_t side) {
-      return linalg::iteration_dtype(options, weight, side);
-    };
-    // Five arrays at most, counted in the state's dtype.
-    const auto copies = kernels::ceil_div(5 * static_cast<int64_t>(elementSize(dtype_for(1))),
-                                          static_cast<int64_t>(elementSize(state_dtype_)));
-    for (const std::span<const Piece> batch : batches(pieces, copies)) {
-      begin(batch);
+  kernels::TallBatch tall(Batch batch) const {
+    return kernels::TallBatch::of(linalg::kernel_dtype(dtype_), std::ssize(batch), batch[0].rows,
+                                  batch[0].columns, job_.group.transposed);
+  }
+
+  std::vector<kernels::KeySource> keys(Batch batch) const {
+    std::vector<kernels::KeySource> sources;
+    for (const Matrix& matrix : batch) {
+      const int64_t stream = kernels::stream_of(kernels::Purpose::Basis, job_.traits.seed,
+                                                matrix.index(), matrix.block);
+      // The stored count is one behind the step being taken.
+      sources.push_back({matrix.arrays->step.const_data_ptr<int64_t>(), stream + 1});
+    }
+    return sources;
+  }
+
+  /// Advances the momentum of the current blocks, and returns their directions.
+  at::Tensor find_directions(Batch batch) {
+    if (form_ == Form::NewtonSchulz) {
+      // The norm comes first, so that the look-ahead is packed already normalized and narrowed.
+      const NewtonSchulzOptions& options = job_.traits.newton_schulz;
       arguments_.look_ahead_scalings = measure(Pass::MeasureLookAhead, {1, options.eps}, norms_);
-      at::Tensor packed = look_ahead(batch, dtype_for(std::min(batch[0].rows, batch[0].columns)));
-      apply(batch, linalg::iterate(std::move(packed), options, workspace_));
+      const at::ScalarType dtype = packed_dtype(std::min(batch[0].rows, batch[0].columns));
+      return linalg::iterate(pack(batch, dtype), options, workspace_);
     }
-  }
-
-  /// The batch's directions from its packed look-aheads, through the potential's own ATen code.
-  void direct_in_place(std::span<const Piece> batch, const at::Tensor& packed) const {
-    // Half of the cap holds the batch, and half the potential's temporaries.
+    at::Tensor packed = pack(batch, dtype_);
+    if (form_ == Form::HadamardRows &&
+        backend_.normalize_hadamard_rows(linalg::tall_batch(packed, job_.group.transposed),
+                                         keys(batch), job_.traits.eps, workspace_)) {
+      return packed;
+    }
+    // The potential's own ATen code. Half of the cap holds the batch, and half its temporaries.
     const int64_t at_once =
         std::max<int64_t>(1, job_.most_elements(2 * kLiveCopies) / batch[0].elements());
     for (int64_t first = 0; first < std::ssize(batch); first += at_once) {
       const at::Tensor some = packed.slice(0, first, first + at_once);
-      const at::Tensor result =
-          directions_of(job_, some, draws_of(batch.subspan(first, some.size(0))));
+      const at::Tensor result = directions_of(job_, batch.subspan(first, some.size(0)), some);
       some.copy_(result.is_alias_of(some) ? result.clone() : result);
     }
+    return packed;
   }
 
-  void hadamard_steps(const potentials::RowNorm& row_norm) {
-    for (const std::span<const Piece> batch : batches(job_.pieces, 2)) {
-      begin(batch);
-      std::vector<kernels::KeySource> keys;
-      for (const Piece& piece : batch) {
-        const int64_t stream = kernels::stream_of(kernels::Purpose::Basis, row_norm.seed(),
-                                                  piece.slot->index, piece.block);
-        // The stored count is one behind the step being taken.
-        keys.push_back({piece.slot->step.const_data_ptr<int64_t>(), stream + 1});
-      }
-      kernels::TallBatch tall =
-          kernels::TallBatch::of(arguments_.packed_dtype, std::ssize(batch), batch[0].rows,
-                                 batch[0].columns, job_.group.transposed);
-      if (!job_.take_directions &&
-          backend_.hadamard_step(blocks_, arguments_, tall, keys, row_norm.eps(), workspace_))
-        continue;
-      const at::Tensor packed = look_ahead(batch, state_dtype_);
-      tall.data = packed.mutable_data_ptr();
-      if (!backend_.normalize_hadamard_rows(tall, keys, row_norm.eps(), workspace_)) {
-        direct_in_place(batch, packed);
-      }
-      apply(batch, packed);
-    }
-  }
-
-  /// Any potential: only the passes around it are fused.
-  void packed_steps() {
-    for (const std::span<const Piece> batch : batches(job_.pieces, 2)) {
-      begin(batch);
-      const at::Tensor packed = look_ahead(batch, state_dtype_);
-      direct_in_place(batch, packed);
-      apply(batch, packed);
-    }
-  }
-
-  Job& job_;
-  const kernels::Backend& backend_;
-  at::ScalarType state_dtype_;
-  at::Device device_;
+  const kernels::Backend& backend_ = *job_.backend;
+  Form form_ = job_.traits.form;
+  at::ScalarType dtype_ = job_.options.dtype().toScalarType();
   kernels::PassArguments arguments_{};
   std::vector<kernels::Block> blocks_;
-  linalg::Scratch packed_{device_};
-  linalg::Scratch workspace_{device_};
-  linalg::Scratch clips_{device_};
-  linalg::Scratch norms_{device_};
+  linalg::Scratch packed_{job_.options.device()};
+  linalg::Scratch workspace_{job_.options.device()};
+  linalg::Scratch clips_{job_.options.device()};
+  linalg::Scratch norms_{job_.options.device()};
 };
 
 }  // namespace
 
-void run_fused(Job job, const kernels::Backend& backend) { FusedStep(job, backend).run(); }
-
-void run_fused_pass(Job job, const kernels::Backend& backend, Pass pass, const at::Tensor& values) {
-  FusedStep(job, backend).run(pass, values);
-}
+std::unique_ptr<Path> fused_path(const Job& job) { return std::make_unique<FusedPath>(job); }
 
 }  // namespace rankone::engine

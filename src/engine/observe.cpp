@@ -3,8 +3,8 @@
 #include <limits>
 #include <map>
 
-#include "engine/paths.h"
-#include "engine/reading.h"
+#include "engine/path.h"
+#include "engine/validate.h"
 #include "linalg/plain_math.h"
 
 namespace rankone::engine {
@@ -16,17 +16,17 @@ double number(const at::Tensor& scalar) { return scalar.item<double>(); }
 double inner(const at::Tensor& a, const at::Tensor& b) { return number(a.mul(b).sum()); }
 
 /// Copies of one matrix's arrays, shaped (out, in) as its potential sees them.
-class Matrix {
+class Observed {
  public:
-  Matrix(const Job& job, const Piece& piece)
+  Observed(const Job& job, const Matrix& matrix)
       : job_(job),
-        piece_(piece),
+        matrix_(matrix),
         potential_(*job.rule.potential),
-        last_{piece.slot->step.item<int64_t>(), piece.slot->index, piece.block},
+        last_{matrix.arrays->step.item<int64_t>(), matrix.index(), matrix.block},
         next_{last_.step + 1, last_.index, last_.block},
-        momentum_(oriented(copies_of({&piece, 1}, &Weight::momentum))),
-        dual_point_(oriented(copies_of({&piece, 1}, &Weight::param))
-                        .mul_(job.rule.weight_decay / piece.shape_factor)) {}
+        momentum_(oriented(read_array(job, {&matrix, 1}, &Arrays::momentum))),
+        dual_point_(oriented(read_array(job, {&matrix, 1}, &Arrays::param))
+                        .mul_(job.rule.weight_decay / matrix.shape_factor)) {}
 
   Observation observe() const {
     Observation seen{.constraint = constraint(), .gamma = kUnknown, .delta = kUnknown};
@@ -42,7 +42,7 @@ class Matrix {
     } else if (beta2 > 0) {
       // The old momentum is gone, but N lies on the line through the new one and the gradient.
       const at::Tensor ahead =
-          momentum_.lerp(oriented(gradients_of(job_, {&piece_, 1})), 1 - (beta1 / beta2));
+          momentum_.lerp(oriented(read_gradients(job_, {&matrix_, 1})), 1 - (beta1 / beta2));
       // Cloned, since a potential may hand out one buffer again and again.
       const at::Tensor direction = potential_.subgradient(ahead, last_).clone();
       seen.gamma = inner(direction.add(dual_point_), ahead);
@@ -58,7 +58,7 @@ class Matrix {
     const Rule& rule = job_.rule;
     const double lr = next_learning_rate();
     const double decay = lr * rule.weight_decay;
-    const double factor = lr * piece_.shape_factor * rule.beta1 /
+    const double factor = lr * matrix_.shape_factor * rule.beta1 /
                           ((decay * (1 - rule.beta1)) + ((1 - decay) * (1 - rule.beta2)));
     return factor * (value(next_) + inner(dual_point_, momentum_));
   }
@@ -88,7 +88,7 @@ class Matrix {
   }
 
   const Job& job_;
-  const Piece& piece_;
+  const Matrix& matrix_;
   const Potential& potential_;
   Draw last_;
   Draw next_;
@@ -96,31 +96,35 @@ class Matrix {
   at::Tensor dual_point_;
 };
 
-/// Calls `visit` with each of one slot's matrices and its block.
-void visit_matrices(const Group& group, const Weight& slot, const LossScale& loss_scale,
-                    const std::function<void(const Matrix&, int64_t)>& visit) {
+/// Calls `visit` with each of the weight's matrices and its block.
+void visit_matrices(const Group& group, const Weight& weight, const LossScale& loss_scale,
+                    const std::function<void(const Observed&, int64_t)>& visit) {
   const linalg::PlainMathGuard guard;
-  read_matrices(group, {slot}, loss_scale, [&](const Job& job, std::span<const Piece> batch) {
-    for (const Piece& piece : batch) visit(Matrix(job, piece), piece.block);
-  });
+  if (std::ranges::all_of(group.rules, &Rule::is_adam)) return;
+  Plan plan(loss_scale);
+  plan.add(group, weight, /*cuts_blocks=*/false);
+  for (const Job& job : plan.jobs()) {
+    if (job.rule.is_adam()) continue;
+    const std::unique_ptr<Path> current = path_for(job);
+    for (const Matrix& matrix : job.matrices) visit(Observed(job, matrix), matrix.block);
+  }
 }
 
 }  // namespace
 
-std::vector<Observation> observe(std::span<Group> groups, const LossScale& loss_scale) {
+std::vector<Observation> observe(std::span<const Group> groups, const LossScale& loss_scale) {
   std::vector<Observation> observations;
-  for (Group& group : groups) {
-    bind_state(group);
-    for (const Weight& slot : group.weights) {
-      if (!slot.grad.defined() || !slot.step.defined()) continue;
+  for (const Group& group : groups) {
+    for (const Weight& weight : group.weights) {
+      if (!weight.grad.defined() || weight.state.empty()) continue;
       std::map<int64_t, Observation> by_block;
-      visit_matrices(group, slot, loss_scale, [&](const Matrix& matrix, int64_t block) {
-        by_block[block] = matrix.observe();
+      visit_matrices(group, weight, loss_scale, [&](const Observed& seen, int64_t block) {
+        by_block[block] = seen.observe();
       });
       const bool is_whole =
-          group.split.size() <= 1 && stacking_of(slot.param.sizes(), group.layout).count == 1;
+          group.split.size() <= 1 && stacking_of(weight.param.sizes(), group.layout).count == 1;
       for (auto& [block, seen] : by_block) {
-        seen.name = is_whole ? slot.name : c10::str(slot.name, "[", block, "]");
+        seen.name = is_whole ? weight.name : c10::str(weight.name, "[", block, "]");
         observations.push_back(std::move(seen));
       }
     }
@@ -128,16 +132,15 @@ std::vector<Observation> observe(std::span<Group> groups, const LossScale& loss_
   return observations;
 }
 
-double lyapunov_excess(std::span<Group> groups) {
+double lyapunov_excess(std::span<const Group> groups) {
   double sum = 0;
-  for (Group& group : groups) {
-    bind_state(group);
+  for (const Group& group : groups) {
     // No step has vouched for this state yet.
     check_group(group);
-    for (const Weight& slot : group.weights) {
-      if (!slot.step.defined()) continue;
-      visit_matrices(group, slot, {},
-                     [&](const Matrix& matrix, int64_t) { sum += matrix.lyapunov_excess(); });
+    for (const Weight& weight : group.weights) {
+      if (weight.state.empty()) continue;
+      visit_matrices(group, weight, {},
+                     [&](const Observed& seen, int64_t) { sum += seen.lyapunov_excess(); });
     }
   }
   return sum;

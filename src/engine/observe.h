@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/step.h"
+#include "engine/group.h"
 
 // The theory's quantities along a run. Nothing here changes a weight or its state.
 namespace rankone::engine {
@@ -23,10 +23,10 @@ struct Observation {
 
 /// Call it right after `step`, with the same gradients. It describes each matrix that a potential
 /// has moved, in the optimizer's order.
-std::vector<Observation> observe(std::span<Group> groups, const LossScale& loss_scale = {});
+std::vector<Observation> observe(std::span<const Group> groups, const LossScale& loss_scale = {});
 
 /// What the Lyapunov function adds to the loss: a multiple of each matrix's Fenchel gap, at the
 /// learning rate and in the basis of the coming step.
-double lyapunov_excess(std::span<Group> groups);
+double lyapunov_excess(std::span<const Group> groups);
 
 }  // namespace rankone::engine

@@ -6,95 +6,81 @@
 
 #include <cmath>
 
-#include "engine/paths.h"
+#include "engine/directions.h"
+#include "engine/path.h"
 #include "engine/rounding.h"
 #include "linalg/normalize.h"
 
 namespace rankone::engine {
 namespace {
 
-std::vector<at::Tensor> views(std::span<const Piece> pieces, at::Tensor Weight::* array) {
-  std::vector<at::Tensor> result;
-  result.reserve(pieces.size());
-  for (const Piece& piece : pieces) result.push_back(piece.view(piece.slot->*array));
-  return result;
-}
-
-at::Tensor unclipped_gradients_of(const Job& job, std::span<const Piece> pieces) {
-  at::Tensor grad = copies_of(pieces, &Weight::grad);
+at::Tensor unclipped_gradients_of(const Job& job, Batch batch) {
+  at::Tensor grad = read_array(job, batch, &Arrays::grad);
   if (job.loss_scale.found_inf.defined()) grad.masked_fill_(job.loss_scale.found_inf.ne(0), 0);
   if (job.loss_scale.scale.defined()) grad.div_(job.loss_scale.scale);
   if (job.group.maximize) grad.neg_();
   return grad;
 }
 
-at::Tensor scale_(const at::Tensor& values, std::span<const Piece> fragments,
-                  at::Tensor WholeScalings::* which) {
-  const at::Tensor factors = scalings_of(fragments, which).to(values.options()).view({-1, 2, 1, 1});
+at::Tensor scale_(const at::Tensor& values, Batch batch, at::Tensor WholeScalings::* which) {
+  const at::Tensor factors = scalings_of(batch, which).to(values.options()).view({-1, 2, 1, 1});
   return values.mul_(factors.select(1, 0)).mul_(factors.select(1, 1));
 }
 
-/// One step on pieces of one shape. Values that differ between pieces are (count, 1, 1) tensors.
+at::Tensor look_ahead_of(const Rule& rule, const at::Tensor& momentum, const at::Tensor& grad) {
+  return momentum.mul(rule.beta1).add_(grad, 1 - rule.beta1);
+}
+
+at::Tensor find(const Job& job, Batch batch, const at::Tensor& ahead) {
+  if (job.traits.form == Traits::Form::NewtonSchulz)
+    return orthogonalize(ahead, job.traits.newton_schulz);
+  return directions_of(job, batch, ahead);
+}
+
+/// One step on batch of one shape. Values that differ between batch are (count, 1, 1) tensors.
 class BatchStep {
  public:
-  BatchStep(const Job& job, std::span<const Piece> pieces)
+  BatchStep(const Job& job, Batch batch)
       : job_(job),
-        pieces_(pieces),
-        options_(job.first_slot().momentum.options()),
-        draws_(draws_of(pieces)),
+        batch_(batch),
+        options_(job.options),
+        draws_(draws_of(batch)),
         step_(draws_.step.to(options_).view({-1, 1, 1})) {
     if (job.loss_scale.found_inf.defined()) skip_ = job.loss_scale.found_inf.ne(0);
   }
 
-  void run() const {
-    if (job_.take_directions) return job_.take_directions(pieces_, potential_direction());
-    apply(job_.rule.is_adam() ? adam_direction() : potential_direction());
-  }
+  void run() const { apply(job_.rule.is_adam() ? adam_direction() : potential_direction()); }
 
-  void run(kernels::Pass pass, const at::Tensor& values) const {
-    if (pass == kernels::Pass::Apply) return apply(values.to(options_));
-    if (pass == kernels::Pass::LookAhead) {
-      values.copy_(look_ahead());
-      return;
-    }
-    const at::Tensor measured =
-        pass == kernels::Pass::MeasureGrad
-            ? unclipped_gradients_of(job_, pieces_)
-            : look_ahead_of(job_.rule, gather(&Weight::momentum), gradients_of(job_, pieces_));
-    values.copy_(linalg::norms(measured.to(at::kDouble), {1, 2}).flatten());
-  }
+  at::Tensor gather(at::Tensor Arrays::* array) const { return read_array(job_, batch_, array); }
 
- private:
-  at::Tensor gather(at::Tensor Weight::* array) const { return copies_of(pieces_, array); }
-
-  void scatter(at::Tensor values, at::Tensor Weight::* array) const {
-    const std::vector<at::Tensor> targets = views(pieces_, array);
+  void scatter(at::Tensor values, at::Tensor Arrays::* array) const {
+    const std::vector<at::Tensor> targets = views_of(batch_, array);
     values = values.to(targets.front().scalar_type());
     if (skip_.defined()) values = at::where(skip_, at::stack(targets), values);
     at::_foreach_copy_(targets, values.unbind());
   }
 
   /// A momentum that has decayed into denormals would slow every later step.
-  void scatter_state(at::Tensor& values, at::Tensor Weight::* array) const {
+  void scatter_state(at::Tensor& values, at::Tensor Arrays::* array) const {
     at::hardshrink_out(values, values, linalg::smallest_normal(values));
     scatter(values, array);
   }
 
   at::Tensor look_ahead() const {
     const Rule& rule = job_.rule;
-    const at::Tensor grad = gradients_of(job_, pieces_);
-    at::Tensor momentum = gather(&Weight::momentum);
+    const at::Tensor grad = read_gradients(job_, batch_);
+    at::Tensor momentum = gather(&Arrays::momentum);
     at::Tensor ahead = look_ahead_of(rule, momentum, grad);
     momentum.mul_(rule.beta2).add_(grad, 1 - rule.beta2);
-    scatter_state(momentum, &Weight::momentum);
+    scatter_state(momentum, &Arrays::momentum);
     return ahead;
   }
 
   at::Tensor potential_direction() const {
-    if (pieces_.front().scalings != nullptr && !is_elementwise(job_.rule)) {
-      return scale_(look_ahead(), pieces_, &WholeScalings::look_ahead);
+    if (batch_.front().scalings != nullptr && !job_.rule.is_entrywise()) {
+      return scale_(look_ahead(), batch_, &WholeScalings::look_ahead);
     }
-    return directions_of(job_, look_ahead(), draws_);
+    return find(job_, batch_, look_ahead());
   }
 
   /// 1 - beta^step
@@ -102,12 +88,12 @@ class BatchStep {
 
   at::Tensor adam_direction() const {
     const Rule& rule = job_.rule;
-    const at::Tensor grad = gradients_of(job_, pieces_);
-    at::Tensor first = gather(&Weight::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
-    scatter_state(first, &Weight::momentum);
+    const at::Tensor grad = read_gradients(job_, batch_);
+    at::Tensor first = gather(&Arrays::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
+    scatter_state(first, &Arrays::momentum);
     at::Tensor second =
-        gather(&Weight::second_moment).mul_(rule.beta2).addcmul_(grad, grad, 1 - rule.beta2);
-    scatter_state(second, &Weight::second_moment);
+        gather(&Arrays::second_moment).mul_(rule.beta2).addcmul_(grad, grad, 1 - rule.beta2);
+    scatter_state(second, &Arrays::second_moment);
     if (rule.bias_correction) {
       first.div_(bias(rule.beta1));
       second.div_(bias(rule.beta2));
@@ -125,71 +111,76 @@ class BatchStep {
 
   void apply(at::Tensor direction) const {
     const at::Tensor lr = learning_rate();
-    const at::Tensor weights = gather(&Weight::param);
+    const at::Tensor weights = gather(&Arrays::param);
     // A batch has one shape factor. Decay and step are summed first, so that the
     // weight is rounded once.
-    direction = direction.mul(lr.mul(pieces_.front().shape_factor));
+    direction = direction.mul(lr.mul(batch_.front().shape_factor));
     if (job_.rule.weight_decay != 0) direction.addcmul_(weights, lr.mul(job_.rule.weight_decay));
     weights.sub_(direction);
     direction.reset();
-    if (job_.group.stochastic_rounding && job_.first_slot().param.element_size() == 2) {
-      round_randomly_(weights, pieces_, draws_.step, job_.group.seed);
+    if (job_.group.stochastic_rounding && job_.like.param.element_size() == 2) {
+      round_randomly_(weights, batch_, draws_.step, job_.group.seed);
     }
-    scatter(weights, &Weight::param);
+    scatter(weights, &Arrays::param);
   }
 
+ private:
   const Job& job_;
-  std::span<const Piece> pieces_;
+  Batch batch_;
   at::TensorOptions options_;
   Draws draws_;
   at::Tensor step_;
   at::Tensor skip_;
 };
 
+class PortablePath final : public Path {
+ public:
+  using Path::Path;
+
+  void step(std::span<Matrix> matrices) override {
+    // A CPU gains nothing from large batches, and malloc holds on to more than their live bytes.
+    const int64_t copies = job_.like.param.is_cpu() ? 4 * kLiveCopies : kLiveCopies;
+    for (const Batch batch : batches_of(matrices, job_.most_elements(copies)))
+      BatchStep(job_, batch).run();
+  }
+
+  at::Tensor norms(Batch batch, Measured what) override {
+    const at::Tensor measured =
+        what == Measured::Grad
+            ? unclipped_gradients_of(job_, batch)
+            : look_ahead_of(job_.rule, read_array(job_, batch, &Arrays::momentum),
+                            read_gradients(job_, batch));
+    return linalg::norms(measured.to(at::kDouble), {1, 2}).flatten();
+  }
+
+  void look_ahead(Batch batch, const at::Tensor& out) override {
+    out.copy_(BatchStep(job_, batch).look_ahead());
+  }
+
+  at::Tensor directions(Batch batch, at::TensorList look_aheads) override {
+    return find(job_, batch, at::stack(look_aheads));
+  }
+
+  void apply(Batch batch, const at::Tensor& directions) override {
+    BatchStep(job_, batch).apply(directions.to(job_.options));
+  }
+};
+
 }  // namespace
 
-at::Tensor copies_of(std::span<const Piece> pieces, at::Tensor Weight::* array) {
-  return at::stack(views(pieces, array)).to(pieces.front().slot->momentum.options());
+std::unique_ptr<Path> portable_path(const Job& job) { return std::make_unique<PortablePath>(job); }
+
+at::Tensor read_array(const Job& job, Batch batch, at::Tensor Arrays::* array) {
+  return at::stack(views_of(batch, array)).to(job.options);
 }
 
-at::Tensor gradients_of(const Job& job, std::span<const Piece> pieces) {
-  at::Tensor grad = unclipped_gradients_of(job, pieces);
+at::Tensor read_gradients(const Job& job, Batch batch) {
+  at::Tensor grad = unclipped_gradients_of(job, batch);
   if (const auto most = job.group.max_grad_norm) {
-    if (pieces.front().scalings != nullptr) return scale_(grad, pieces, &WholeScalings::grad);
+    if (batch.front().scalings != nullptr) return scale_(grad, batch, &WholeScalings::grad);
     return linalg::normalize_matrices(grad, *most).mul_(*most);
   }
   return grad;
-}
-
-at::Tensor look_ahead_of(const Rule& rule, const at::Tensor& momentum, const at::Tensor& grad) {
-  return momentum.mul(rule.beta1).add_(grad, 1 - rule.beta1);
-}
-
-at::Tensor checked_directions(const Potential& potential, const at::Tensor& batch,
-                              const Draws& draws) {
-  at::Tensor result = potential.directions(batch, draws);
-  TORCH_CHECK_VALUE(result.sizes() == batch.sizes(), potential.name(),
-                    " must return directions of shape ", batch.sizes(), ", but returned ",
-                    result.sizes());
-  return result;
-}
-
-at::Tensor directions_of(const Job& job, const at::Tensor& stored, const Draws& draws) {
-  const at::Tensor batch = job.group.transposed ? stored.mT() : stored;
-  const at::Tensor result = checked_directions(*job.rule.potential, batch, draws);
-  return (job.group.transposed ? result.mT() : result).to(stored.options());
-}
-
-void run_portable(Job job) {
-  // A CPU gains nothing from large batches, and malloc holds on to more than their live bytes.
-  const int64_t copies = job.first_slot().param.is_cpu() ? 4 * kLiveCopies : kLiveCopies;
-  for (const std::span<const Piece> batch : batches_of(job.pieces, job.most_elements(copies))) {
-    BatchStep(job, batch).run();
-  }
-}
-
-void run_portable_pass(const Job& job, kernels::Pass pass, const at::Tensor& values) {
-  BatchStep(job, job.pieces).run(pass, values);
 }
 
 }  // namespace rankone::engine

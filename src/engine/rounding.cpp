@@ -31,20 +31,19 @@ void round_slice_(const at::Tensor& values, const at::Tensor& random, bool is_fl
 
 }  // namespace
 
-void round_randomly_(const at::Tensor& values, std::span<const Piece> pieces,
-                     const at::Tensor& steps, int64_t seed) {
+void round_randomly_(const at::Tensor& values, Batch batch, const at::Tensor& steps, int64_t seed) {
   std::vector<int64_t> streams;
   std::vector<int64_t> offsets;
   std::vector<int64_t> pitches;
-  for (const Piece& piece : pieces) {
-    streams.push_back(kernels::stream_of(kernels::Purpose::Rounding, seed, piece.slot->index, 0));
-    offsets.push_back(piece.offset + piece.place_shift);
-    pitches.push_back(piece.pitch + piece.place_skip);
+  for (const Matrix& matrix : batch) {
+    streams.push_back(kernels::stream_of(kernels::Purpose::Rounding, seed, matrix.index(), 0));
+    offsets.push_back(matrix.offset + matrix.place_shift);
+    pitches.push_back(matrix.pitch + matrix.place_skip);
   }
   const at::Tensor keys = linalg::keys_of(streams, steps);
   const at::Tensor offset = linalg::integers_on(offsets, steps.device());
   const at::Tensor pitch = linalg::integers_on(pitches, steps.device());
-  const bool is_float16 = pieces.front().slot->param.scalar_type() == at::kHalf;
+  const bool is_float16 = batch.front().arrays->param.scalar_type() == at::kHalf;
 
   const int64_t columns = values.size(2);
   const at::Tensor flat = values.view({values.size(0), 1, -1});

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "engine/pieces.h"
+#include "engine/matrices.h"
 
 namespace rankone::engine {
 
-/// kernels/rounding.h in ATen, bit for bit: rounds the pieces' new float32 values, stacked in
+/// kernels/rounding.h in ATen, bit for bit: rounds the matrices' new float32 values, stacked in
 /// `values`, at random to ones that their weights' dtype holds.
-void round_randomly_(const at::Tensor& values, std::span<const Piece> pieces,
-                     const at::Tensor& steps, int64_t seed);
+void round_randomly_(const at::Tensor& values, Batch batch, const at::Tensor& steps, int64_t seed);
 
 }  // namespace rankone::engine

@@ -2,15 +2,19 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "engine/validate.h"
+#include <algorithm>
+
+#include "engine/plan.h"
 
 namespace rankone::engine {
 
+bool uses_adam(const Group& group) { return std::ranges::any_of(group.rules, &Rule::is_adam); }
+
 std::vector<StateEntry> declare_state(const Group& group, const Weight& weight) {
-  const at::ScalarType dtype = state_dtype(weight.param);
+  const at::ScalarType dtype = math_dtype(weight);
   std::vector<StateEntry> entries{{"step", {}, at::kLong},
                                   {group.momentum_name, weight.param.sizes().vec(), dtype, true}};
-  if (uses_adam(group)) entries.push_back({"exp_avg_sq", weight.param.sizes().vec(), dtype, true});
+  if (uses_adam(group)) entries.push_back({kSecondMoment, weight.param.sizes().vec(), dtype, true});
   return entries;
 }
 

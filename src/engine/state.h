@@ -1,9 +1,13 @@
 #pragma once
 
-#include "engine/step.h"
+#include "engine/group.h"
 
 // What a weight keeps between steps. Allocation, checks and checkpoints follow from one list.
 namespace rankone::engine {
+
+inline constexpr const char* kSecondMoment = "exp_avg_sq";
+
+bool uses_adam(const Group& group);
 
 struct StateEntry {
   std::string name;

@@ -1,25 +1,25 @@
 #include "engine/validate.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
-#include "engine/distributed/step.h"
-#include "engine/pieces.h"
+#include "engine/matrices.h"
+#include "engine/state.h"
 #include "linalg/backend.h"
 #include "linalg/checks.h"
-#include "linalg/plain_math.h"
+#include "linalg/newton_schulz.h"
 
 namespace rankone::engine {
 namespace {
 
-void check_shape(const Weight& slot, const Group& group) {
-  const at::IntArrayRef sizes = whole_sizes(slot);
-  const bool needs_matrices = !std::ranges::all_of(group.rules, is_elementwise);
+void check_shape(const Weight& weight, const Group& group) {
+  const at::IntArrayRef sizes = weight.whole_sizes();
+  const bool needs_matrices = !std::ranges::all_of(group.rules, &Rule::is_entrywise);
   TORCH_CHECK_VALUE(sizes.size() != 3 || group.layout != Layout::Unset || !needs_matrices,
-                    slot.name, " has shape ", sizes,
+                    weight.name, " has shape ", sizes,
                     ", so its group needs layout='flatten' (a convolution) or layout='stack' "
                     "(separate matrices), or rule='adamw'");
   const auto [count, rows, columns] = stacking_of(sizes, group.layout);
@@ -27,7 +27,7 @@ void check_shape(const Weight& slot, const Group& group) {
   const int64_t inputs = group.transposed ? rows : columns;
   const int64_t total = std::reduce(group.split.begin(), group.split.end());
   TORCH_CHECK_VALUE(group.split.empty() || total == outputs, "split ", at::IntArrayRef(group.split),
-                    " adds up to ", total, ", but ", slot.name, " of shape ", sizes, " has ",
+                    " adds up to ", total, ", but ", weight.name, " of shape ", sizes, " has ",
                     outputs, " outputs");
 
   for (size_t part = 0; part < std::max<size_t>(1, group.split.size()); ++part) {
@@ -37,42 +37,57 @@ void check_shape(const Weight& slot, const Group& group) {
         rule.potential->check_size(group.split.empty() ? outputs : group.split[part], inputs);
       }
     } catch (const c10::ValueError& error) {
-      TORCH_CHECK_VALUE(false, slot.name, " of shape ", sizes, ": ", error.msg());
+      TORCH_CHECK_VALUE(false, weight.name, " of shape ", sizes, ": ", error.msg());
     }
   }
 }
 
-void check_writable(const at::Tensor& tensor, std::string_view what, const Weight& slot) {
-  TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, what, slot.name,
+void check_writable(const at::Tensor& tensor, std::string_view what, const Weight& weight) {
+  TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, what, weight.name,
                     " must own its elements, but is expanded, with strides ", tensor.strides());
-  TORCH_CHECK_VALUE(!tensor.is_inference(), what, slot.name,
+  TORCH_CHECK_VALUE(!tensor.is_inference(), what, weight.name,
                     " was made under inference mode, so it cannot be updated");
 }
 
-void check_state(const at::Tensor& state, std::string_view what, const Weight& slot,
-                 at::IntArrayRef sizes, at::ScalarType dtype) {
-  TORCH_CHECK_VALUE(state.defined(), what, slot.name, " is missing from its state");
-  TORCH_CHECK_VALUE(state.sizes() == sizes && state.scalar_type() == dtype &&
-                        state.device() == slot.param.device() && state.layout() == at::kStrided &&
-                        !state.key_set().has(c10::DispatchKey::Python),
-                    what, slot.name, " must be a dense ", dtype, " tensor of shape ", sizes, " on ",
-                    slot.param.device(), ", but is ", state.toString(), " of shape ", state.sizes(),
-                    " on ", state.device());
-  check_writable(state, what, slot);
+std::string in_words(const std::string& key, const Group& group) {
+  if (key == group.momentum_name) return "the momentum of ";
+  if (key == kSecondMoment) return "the second moment of ";
+  return key == "step" ? "the step count of " : "the " + key + " of ";
 }
 
-void check_slot(const Weight& slot, const Group& group) {
-  const at::Tensor& weight = slot.param;
-  linalg::check_supported(weight, "", slot.name);
-  check_writable(weight, "", slot);
-  check_shape(slot, group);
-  if (slot.sharding) distributed::check_sharding(slot, group);
-  if (!slot.step.defined() && !slot.momentum.defined() && !slot.second_moment.defined()) return;
-  check_state(slot.step, "the step count of ", slot, {}, at::kLong);
-  check_state(slot.momentum, "the momentum of ", slot, weight.sizes(), state_dtype(weight));
-  if (uses_adam(group)) {
-    check_state(slot.second_moment, "the second moment of ", slot, weight.sizes(),
-                state_dtype(weight));
+void check_state(const StateEntry& entry, const Weight& weight, const Group& group) {
+  const std::string what = in_words(entry.name, group);
+  const auto found = weight.state.find(entry.name);
+  TORCH_CHECK_VALUE(found != weight.state.end() && found->second.defined(), what, weight.name,
+                    " is missing from its state");
+  const at::Tensor& state = found->second;
+  const at::IntArrayRef sizes = entry.sizes;
+  TORCH_CHECK_VALUE(state.sizes() == sizes && state.scalar_type() == entry.dtype &&
+                        state.device() == weight.param.device() && state.layout() == at::kStrided &&
+                        !state.key_set().has(c10::DispatchKey::Python),
+                    what, weight.name, " must be a dense ", entry.dtype, " tensor of shape ", sizes,
+                    " on ", weight.param.device(), ", but is ", state.toString(), " of shape ",
+                    state.sizes(), " on ", state.device());
+  check_writable(state, what, weight);
+}
+
+void check_weight(const Weight& weight, const Group& group) {
+  linalg::check_supported(weight.param, "", weight.name);
+  check_writable(weight.param, "", weight);
+  check_shape(weight, group);
+  if (weight.state.empty()) return;
+  for (const StateEntry& entry : declare_state(group, weight)) check_state(entry, weight, group);
+}
+
+/// Throws if the group's settings cannot be met on this weight's device.
+void check_device(const Weight& weight, const Group& group) {
+  const at::Device device = weight.param.device();
+  TORCH_CHECK_VALUE(group.fused != true || linalg::chosen_backend(device, true) != nullptr,
+                    "fused=True, but ", weight.name, " is on ", device,
+                    ", for which this build of rankone has no kernels; pass fused=None");
+  for (const Rule& rule : group.rules) {
+    if (rule.potential)
+      linalg::iteration_dtype(rule.potential->traits().newton_schulz, weight.param, 1);
   }
 }
 
@@ -87,50 +102,33 @@ void check_rules(const Group& group) {
 
 }  // namespace
 
-at::ScalarType state_dtype(const at::Tensor& weight) {
-  return linalg::math_dtype(weight.scalar_type());
+bool may_be_trained(const Weight& weight) {
+  // A DTensor's shard does not say whether the whole needs a gradient.
+  const bool is_unknown =
+      weight.is_shard() && weight.param.is_floating_point() && weight.param.element_size() > 1;
+  return weight.param.requires_grad() || !weight.state.empty() || is_unknown;
 }
 
-bool uses_adam(const Group& group) { return std::ranges::any_of(group.rules, &Rule::is_adam); }
-
-const kernels::Backend* backend_of(const Group& group, at::Device device) {
-  // The CUDA kernels are opt-in, since they have been tested only on a CPU.
-  if (!group.fused.value_or(device.is_cpu())) return nullptr;
-  if (group.backend != nullptr) return group.backend;
-  const c10::DeviceGuard guard(device);
-  return linalg::backend_for(device);
-}
-
-void check_group(const Group& given) {
-  Group group = given;
-  bind_state(group);
+void check_group(const Group& group) {
   check_rules(group);
-  for (const Weight& slot : group.weights) {
-    // A frozen weight may be anything, such as the integers of a quantized model.
-    if (slot.param.requires_grad() || slot.step.defined()) {
-      check_slot(slot, group);
-    }
+  for (const Weight& weight : group.weights) {
+    if (may_be_trained(weight)) check_weight(weight, group);
   }
 }
 
 void check_step(const Group& group) {
   check_rules(group);
   std::optional<at::Device> checked_device;
-  for (const Weight& slot : group.weights) {
-    if (!slot.grad.defined()) continue;
-    check_slot(slot, group);
-    linalg::check_supported(slot.grad, "the gradient of ", slot.name);
-    const at::Device device = slot.param.device();
-    TORCH_CHECK_VALUE(slot.grad.sizes() == slot.param.sizes() && slot.grad.device() == device,
-                      "the gradient of ", slot.name, " must have shape ", slot.param.sizes(),
-                      " on ", device, ", but has shape ", slot.grad.sizes(), " on ",
-                      slot.grad.device());
-    if (group.fused == true && device != checked_device) {
-      TORCH_CHECK_VALUE(backend_of(group, device) != nullptr, "fused=True, but ", slot.name,
-                        " is on ", device,
-                        ", for which this build of rankone has no kernels; pass fused=None");
-      checked_device = device;
-    }
+  for (const Weight& weight : group.weights) {
+    if (!weight.grad.defined()) continue;
+    check_weight(weight, group);
+    linalg::check_supported(weight.grad, "the gradient of ", weight.name);
+    const at::Device device = weight.param.device();
+    TORCH_CHECK_VALUE(weight.grad.sizes() == weight.param.sizes() && weight.grad.device() == device,
+                      "the gradient of ", weight.name, " must have shape ", weight.param.sizes(),
+                      " on ", device, ", but has shape ", weight.grad.sizes(), " on ",
+                      weight.grad.device());
+    if (std::exchange(checked_device, device) != device) check_device(weight, group);
   }
 }
 

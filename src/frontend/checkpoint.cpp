@@ -13,7 +13,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/step.h"
+#include "engine/distributed/step.h"
+#include "engine/plan.h"
 #include "frontend/group_options.h"
 
 namespace rankone {
@@ -51,9 +52,8 @@ void write_options(OutputArchive& archive, const std::string& prefix, const Opti
 void write_slot(OutputArchive& archive, const engine::Weight& slot) {
   const std::string prefix = slot_prefix(slot);
   archive.write(prefix + "shape", slot.param.sizes().vec());
-  for (const auto& [key, tensor] : {std::pair("step", slot.step),
-                                    {"momentum", slot.momentum},
-                                    {"second_moment", slot.second_moment}}) {
+  for (const auto& [name, tensor] : slot.state) {
+    const char* key = name == "step" ? "step" : name == "exp_avg_sq" ? "second_moment" : "momentum";
     if (tensor.defined()) archive.write(prefix + key, tensor, /*is_buffer=*/true);
   }
 }
@@ -119,7 +119,7 @@ void read_slot(InputArchive& archive, engine::Weight& slot, bool needs_second_mo
   const auto read_moment = [&](const char* key) {
     const at::Tensor saved = required(archive, prefix + key).toTensor();
     check_shape(key, saved.sizes());
-    return at::empty_like(slot.param, engine::state_dtype(slot.param)).copy_(saved);
+    return at::empty_like(slot.param, engine::math_dtype(slot)).copy_(saved);
   };
 
   check_shape("parameter", required(archive, prefix + "shape").toIntVector());
@@ -128,11 +128,10 @@ void read_slot(InputArchive& archive, engine::Weight& slot, bool needs_second_mo
   const at::Tensor& step = saved_step.toTensor();
   TORCH_CHECK_VALUE(step.dim() == 0 && step.item<int64_t>() >= 0, "the checkpoint's step of ",
                     slot.name, " must be a count, but is ", step);
-  slot.step = step.to(slot.param.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true);
-  slot.momentum = read_moment("momentum");
-  if (needs_second_moment) slot.second_moment = read_moment("second_moment");
-  slot.state = {
-      {"step", slot.step}, {"momentum_buffer", slot.momentum}, {"exp_avg_sq", slot.second_moment}};
+  slot.state["step"] =
+      step.to(slot.param.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true);
+  slot.state["momentum_buffer"] = read_moment("momentum");
+  if (needs_second_moment) slot.state["exp_avg_sq"] = read_moment("second_moment");
 }
 
 }  // namespace
@@ -165,12 +164,12 @@ void Optimizer::load(InputArchive& archive) {
         read_options(archive, group_prefix(options.size()), values_of(current.options())));
     engine::Group& group = groups.emplace_back(optim::to_engine(options.back()));
     for (const at::Tensor& weight : current.params()) {
-      engine::Weight slot{name_of(weight, index), index, weight, {}, {}, {}, {}};
+      engine::Weight slot{name_of(weight, index), index, weight};
       ++index;
       read_slot(archive, slot, std::ranges::any_of(group.rules, &engine::Rule::is_adam));
       if (weight.is_floating_point()) group.weights.push_back(std::move(slot));
     }
-    engine::check_group(group);
+    engine::distributed::check_group(group);
   }
 
   // In place, because users hold references to options.

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "engine/distributed/sharding.h"
-#include "engine/step.h"
+#include "engine/distributed/step.h"
 #include "frontend/routing.h"
 
 namespace rankone {
@@ -43,10 +43,9 @@ void check_new_groups(const std::vector<optim::RoutedGroup>& groups,
       TORCH_CHECK_VALUE(seen.insert(weight.unsafeGetTensorImpl()).second, name,
                         " appears in more than one parameter group");
       // Quantized and other frozen tensors are welcome for as long as they get no gradient.
-      if (weight.is_floating_point())
-        checked.weights.push_back({name, index, weight, {}, {}, {}, {}});
+      if (weight.is_floating_point()) checked.weights.push_back({name, index, weight});
     }
-    engine::check_group(checked);
+    engine::distributed::check_group(checked);
   }
 }
 
@@ -171,7 +170,7 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
     auto& slots = groups.emplace_back(optim::to_engine(values_of(group.options()))).weights;
     slots.reserve(group.params().size());
     for (const at::Tensor& weight : group.params()) {
-      slots.push_back({name_of(weight, index), index, weight, weight.grad(), {}, {}, {}});
+      slots.push_back({name_of(weight, index), index, weight, weight.grad()});
       slots.back().sharding = sharding_;
       ++index;
       const auto found = state_.find(weight.unsafeGetTensorImpl());
@@ -181,7 +180,6 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
                             {"momentum_buffer", state.momentum_buffer()},
                             {"exp_avg_sq", state.exp_avg_sq()}};
     }
-    engine::bind_state(groups.back());
   }
   return groups;
 }
@@ -189,13 +187,14 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
 void Optimizer::keep_state(const std::vector<engine::Group>& groups) {
   for (const engine::Group& group : groups) {
     for (const engine::Weight& slot : group.weights) {
-      if (!slot.step.defined()) continue;
+      if (slot.state.empty()) continue;
       auto& state = state_[slot.param.unsafeGetTensorImpl()];
       if (!state) state = std::make_unique<ParameterState>();
       dynamic_cast<ParameterState&>(*state)
-          .step(slot.step)
-          .momentum_buffer(slot.momentum)
-          .exp_avg_sq(slot.second_moment);
+          .step(slot.state.at("step"))
+          .momentum_buffer(slot.state.at("momentum_buffer"))
+          .exp_avg_sq(slot.state.contains("exp_avg_sq") ? slot.state.at("exp_avg_sq")
+                                                        : at::Tensor());
     }
   }
 }
@@ -208,7 +207,7 @@ at::Tensor Optimizer::step(LossClosure closure) {
   }
   const at::NoGradGuard no_grad;
   auto groups = engine_groups();
-  engine::step(groups);
+  engine::distributed::step(groups);
   keep_state(groups);
   return loss;
 }

@@ -1,9 +1,16 @@
 #include "linalg/backend.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/accumulate.h>
 
 namespace rankone::linalg {
+namespace {
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+thread_local std::pair<at::Device, const kernels::Backend*> choice{at::kMeta, nullptr};
+
+}  // namespace
 
 const kernels::Backend* backend_for(at::Device device) {
 #ifdef RANKONE_CUDA_VERSION
@@ -11,6 +18,19 @@ const kernels::Backend* backend_for(at::Device device) {
 #endif
   return device.is_cpu() ? &kernels::cpu_backend() : nullptr;
 }
+
+const kernels::Backend* chosen_backend(at::Device device, std::optional<bool> fused) {
+  // The CUDA kernels are opt-in, since they have been tested only on a CPU.
+  if (!fused.value_or(device.is_cpu())) return nullptr;
+  if (choice.first == device) return choice.second;
+  const c10::DeviceGuard guard(device);
+  return backend_for(device);
+}
+
+BackendChoice::BackendChoice(at::Device device, const kernels::Backend* backend)
+    : previous_(std::exchange(choice, {device, backend})) {}
+
+BackendChoice::~BackendChoice() { choice = previous_; }
 
 kernels::Dtype kernel_dtype(at::ScalarType dtype) {
   switch (dtype) {

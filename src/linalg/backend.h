@@ -10,6 +10,22 @@ namespace rankone::linalg {
 /// Null where we have no kernels. For an accelerator, `device` must be the current one.
 const kernels::Backend* backend_for(at::Device device);
 
+/// The one place that chooses between our kernels and plain ATen, which is null. An empty `fused`
+/// takes the kernels only on a CPU.
+const kernels::Backend* chosen_backend(at::Device device, std::optional<bool> fused);
+
+/// While it lives, it settles this thread's choices for a device, unless they ask for plain ATen.
+class BackendChoice {
+ public:
+  BackendChoice(at::Device device, const kernels::Backend* backend);
+  ~BackendChoice();
+  BackendChoice(const BackendChoice&) = delete;
+  BackendChoice& operator=(const BackendChoice&) = delete;
+
+ private:
+  std::pair<at::Device, const kernels::Backend*> previous_;
+};
+
 kernels::Dtype kernel_dtype(at::ScalarType dtype);
 
 /// A contiguous (count, rows, columns) tensor; see TallBatch::of.

@@ -77,7 +77,7 @@ at::Tensor iterate(at::Tensor batch, const NewtonSchulzOptions& options,
   const c10::DeviceGuard guard(batch.device());
   kernels::Iteration iteration{options.steps, coefficient_list(options.coefficients), {}};
   if (options.dtype) iteration.int16 = *options.dtype == at::kShort;
-  const kernels::Backend* backend = options.fused ? backend_for(batch.device()) : nullptr;
+  const kernels::Backend* backend = chosen_backend(batch.device(), options.fused);
   if (backend != nullptr && backend->iterate(tall_batch(batch), iteration, workspace)) return batch;
   // With full products the Gram form wins past 3:2. bfloat16 has too few digits for it.
   const auto [short_side, long_side] = std::minmax({batch.size(1), batch.size(2)});

@@ -52,10 +52,6 @@ at::Tensor frobenius_norm(const at::Tensor& m) { return linalg::norms(m, {0, 1})
 
 Frobenius::Frobenius(double eps) : eps_(eps) { linalg::check_non_negative("eps", eps); }
 
-double Frobenius::length(int64_t rows, int64_t columns) {
-  return std::sqrt(static_cast<double>(std::min(rows, columns)));
-}
-
 at::Tensor Frobenius::value(const at::Tensor& m, Draw /*draw*/) const {
   const MatrixCall call(*this, m, "value");
   return frobenius_norm(m).mul(length(m.size(0), m.size(1)));

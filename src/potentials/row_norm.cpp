@@ -29,6 +29,11 @@ std::string RowNorm::name() const {
   return c10::str("RowNorm(basis='", basis_name(basis_), "', seed=", seed_, ")");
 }
 
+Traits RowNorm::traits() const {
+  if (basis_ != Basis::Hadamard) return {.never_throws = true, .draws_dense_basis = true};
+  return {.form = Traits::Form::HadamardRows, .never_throws = true, .eps = eps_, .seed = seed_};
+}
+
 void RowNorm::check_size(int64_t rows, int64_t columns) const {
   bases::check_rotation_size(basis_, std::max(rows, columns));
 }

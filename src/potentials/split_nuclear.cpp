@@ -25,6 +25,12 @@ SplitNuclear::SplitNuclear(int64_t blocks, NewtonSchulzOptions newton_schulz)
 
 std::string SplitNuclear::name() const { return c10::str("SplitNuclear(blocks=", blocks_, ")"); }
 
+Traits SplitNuclear::traits() const {
+  Traits traits = nuclear_.traits();
+  traits.blocks = blocks_;
+  return traits;
+}
+
 at::Tensor SplitNuclear::value(const at::Tensor& m, Draw /*draw*/) const {
   const MatrixCall call(*this, m, "value");
   return at::stack(on_blocks(*this, m, &Nuclear::value)).sum();

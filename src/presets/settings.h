@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/step.h"
+#include "engine/group.h"
 
 namespace rankone::optim {
 

@@ -1,43 +1,35 @@
 #include "engine/distributed/batching.h"
 
-#include "engine/paths.h"
-
 namespace rankone::engine::distributed {
-namespace {
 
-Piece piece_of(const Matrix& matrix) {
-  Piece piece = matrix.local.value();
-  piece.scalings = matrix.is_cut() ? &matrix.scalings : nullptr;
-  return piece;
+std::pair<const Job*, bool> job_key(const SharedMatrix& matrix) {
+  return {matrix.job, matrix.is_cut()};
 }
 
-}  // namespace
-
-std::pair<const Job*, bool> job_key(const Matrix& matrix) { return {matrix.job, matrix.is_cut()}; }
-
-Job local_job(std::span<Matrix* const> matrices) {
-  Job job = *matrices.front()->job;
-  for (const Matrix* matrix : matrices) job.pieces.push_back(piece_of(*matrix));
-  return job;
+Matrix local_of(const SharedMatrix& matrix) {
+  Matrix local = matrix.local.value();
+  local.scalings = matrix.is_cut() ? &matrix.scalings : nullptr;
+  return local;
 }
 
-std::vector<Job> local_batches(const Matrices& matrices) {
-  std::vector<Job> batches;
-  const Matrix* previous = nullptr;
-  for (Matrix* const& matrix : matrices) {
-    const Piece piece = piece_of(*matrix);
-    const auto fits = [&](const Job& batch) {
-      return batch.pieces.front().shape() == piece.shape() &&
-             (std::ssize(batch.pieces) + 1) * piece.elements() <= batch.most_elements(kLiveCopies);
+void for_each_batch(const Matrices& matrices, Matrix (*part_of)(const SharedMatrix&),
+                    c10::function_ref<void(Path&, Batch)> visit) {
+  for (auto next = matrices.begin(); next != matrices.end();) {
+    const SharedMatrix& first = **next;
+    const auto has_same_job = [&] {
+      return next != matrices.end() && job_key(**next) == job_key(first);
     };
-    if (previous != nullptr && job_key(*previous) == job_key(*matrix) && fits(batches.back())) {
-      batches.back().pieces.push_back(piece);
-    } else {
-      batches.push_back(local_job({&matrix, 1}));
+    const std::unique_ptr<Path> path = path_for(*first.job);
+    while (has_same_job()) {
+      std::vector<Matrix> batch{part_of(**next++)};
+      const int64_t most = first.job->most_elements(kLiveCopies) / batch[0].elements();
+      while (has_same_job() && std::ssize(batch) < most &&
+             part_of(**next).shape() == batch[0].shape()) {
+        batch.push_back(part_of(**next++));
+      }
+      visit(*path, batch);
     }
-    previous = matrix;
   }
-  return batches;
 }
 
 }  // namespace rankone::engine::distributed

@@ -4,17 +4,18 @@
 #include <span>
 #include <vector>
 
-#include "engine/distributed/matrices.h"
+#include "engine/distributed/shared.h"
+#include "engine/path.h"
 
 // Puts together the matrices that can share a collective, or a call of the kernels.
 namespace rankone::engine::distributed {
 
-using Matrices = std::vector<Matrix*>;
+using Matrices = std::vector<SharedMatrix*>;
 
 template <class Predicate>
 Matrices select(const Matrices& matrices, const Predicate& is_wanted) {
   Matrices selected;
-  for (Matrix* matrix : matrices) {
+  for (SharedMatrix* matrix : matrices) {
     if (std::invoke(is_wanted, *matrix)) selected.push_back(matrix);
   }
   return selected;
@@ -25,7 +26,7 @@ template <class Key>
 std::vector<Matrices> partition(const Matrices& matrices, const Key& key_of) {
   std::vector<Matrices> parts;
   std::vector<decltype(key_of(*matrices.front()))> keys;
-  for (Matrix* matrix : matrices) {
+  for (SharedMatrix* matrix : matrices) {
     const auto key = key_of(*matrix);
     const size_t position = std::ranges::find(keys, key) - keys.begin();
     if (position == keys.size()) {
@@ -37,13 +38,15 @@ std::vector<Matrices> partition(const Matrices& matrices, const Key& key_of) {
   return parts;
 }
 
-/// Equal for matrices whose local pieces can be in one job.
-std::pair<const Job*, bool> job_key(const Matrix& matrix);
+/// Equal for matrices that can share a Path.
+std::pair<const Job*, bool> job_key(const SharedMatrix& matrix);
 
-/// The local pieces of matrices with one job_key.
-Job local_job(std::span<Matrix* const> matrices);
+/// This rank's shard of the matrix.
+Matrix local_of(const SharedMatrix& matrix);
 
-/// Cuts the matrices, in order, into jobs of local pieces of one shape.
-std::vector<Job> local_batches(const Matrices& matrices);
+/// Cuts the matrices, in order, into batches of one job and shape, and shows `visit` each with its
+/// path. `part_of` picks the whole matrices or this rank's shards.
+void for_each_batch(const Matrices& matrices, Matrix (*part_of)(const SharedMatrix&),
+                    c10::function_ref<void(Path&, Batch)> visit);
 
 }  // namespace rankone::engine::distributed

@@ -1,7 +1,5 @@
 #include "engine/distributed/buckets.h"
 
-#include <rankone/potentials.h>
-
 #include "linalg/newton_schulz.h"
 
 namespace rankone::engine::distributed {
@@ -12,30 +10,30 @@ namespace {
 int64_t owned_bytes_cap(at::Device device) { return int64_t{device.is_cpu() ? 8 : 128} << 20; }
 
 /// The narrowest dtype that holds the direction exactly.
-at::ScalarType direction_dtype(const Matrix& matrix) {
-  const at::Tensor& state = matrix.slot().momentum;
-  const auto* nuclear = dynamic_cast<const potentials::Nuclear*>(matrix.job->rule.potential.get());
+at::ScalarType direction_dtype(const SharedMatrix& matrix) {
+  const Job& job = *matrix.job;
+  const NewtonSchulzOptions& options = job.traits.newton_schulz;
+  const at::ScalarType wide = math_dtype(matrix.weight());
   // A CPU's own choice depends on its model, and so may differ between ranks.
-  if (nuclear == nullptr || (state.is_cpu() && !nuclear->newton_schulz().dtype)) {
-    return state.scalar_type();
-  }
+  if (job.traits.form != Traits::Form::NewtonSchulz || (job.like.param.is_cpu() && !options.dtype))
+    return wide;
   const at::ScalarType dtype = linalg::iteration_dtype(
-      nuclear->newton_schulz(), state, std::min(matrix.whole.rows, matrix.whole.columns));
-  return elementSize(dtype) == 2 ? dtype : state.scalar_type();
+      options, job.like.param, std::min(matrix.whole.rows, matrix.whole.columns));
+  return elementSize(dtype) == 2 ? dtype : wide;
 }
 
 /// The costliest matrix first, each to the least loaded of its holders. A bucket is a stretch of
 /// that order, and so is about as even as the whole.
 void append_buckets(Matrices matrices, std::vector<double>& loads, std::vector<Bucket>& buckets) {
-  std::ranges::stable_sort(matrices, std::greater{}, [](const Matrix* matrix) {
+  std::ranges::stable_sort(matrices, std::greater{}, [](const SharedMatrix* matrix) {
     return std::pair(flops_of(*matrix), matrix->whole.rows);
   });
-  const at::Tensor& state = matrices.front()->slot().momentum;
-  const int64_t cap = owned_bytes_cap(state.device()) / state.element_size();
+  const Weight& weight = matrices.front()->weight();
+  const int64_t cap = owned_bytes_cap(weight.param.device()) / bytes_of(math_dtype(weight));
   std::vector<int64_t> owned;
-  for (Matrix* matrix : matrices) {
-    const auto load_of = [&](const Fragment& fragment) { return loads[fragment.rank]; };
-    const int owner = std::ranges::min(matrix->fragments, {}, load_of).rank;
+  for (SharedMatrix* matrix : matrices) {
+    const auto load_of = [&](const Shard& shard) { return loads[shard.rank]; };
+    const int owner = std::ranges::min(matrix->shards, {}, load_of).rank;
     const int64_t elements = matrix->whole.elements();
     if (owned.empty() || (owned[owner] > 0 && owned[owner] + elements > cap)) {
       buckets.push_back({{}, direction_dtype(*matrix)});
@@ -51,16 +49,17 @@ void append_buckets(Matrices matrices, std::vector<double>& loads, std::vector<B
 }  // namespace
 
 std::vector<Bucket> plan_buckets(const Matrices& matrices) {
-  const auto wire_key = [](const Matrix& matrix) {
-    const at::Tensor& state = matrix.slot().momentum;
-    return std::tuple(state.device(), state.scalar_type(), direction_dtype(matrix));
+  const auto wire_key = [](const SharedMatrix& matrix) {
+    return std::tuple(matrix.job->options.device(), math_dtype(matrix.weight()),
+                      direction_dtype(matrix));
   };
   std::vector<Bucket> buckets;
   std::vector<double> loads(matrices.front()->ranks().size());
   for (Matrices& alike : partition(matrices, wire_key)) {
     append_buckets(std::move(alike), loads, buckets);
   }
-  for (Bucket& bucket : buckets) std::ranges::stable_sort(bucket.matrices, {}, &Matrix::owner);
+  for (Bucket& bucket : buckets)
+    std::ranges::stable_sort(bucket.matrices, {}, &SharedMatrix::owner);
   return buckets;
 }
 

@@ -3,118 +3,82 @@
 #include <deque>
 #include <utility>
 
+#include "engine/distributed/checks.h"
 #include "engine/distributed/exchange.h"
 #include "engine/distributed/norms.h"
-#include "engine/paths.h"
-#include "engine/slots.h"
+#include "engine/step.h"
 
 namespace rankone::engine::distributed {
 namespace {
 
-/// Owns what the matrices point to. They are in the order of the parameters, on every rank.
-class SharedStep {
- public:
-  explicit SharedStep(const LossScale& loss_scale) : loss_scale_(loss_scale) {}
-
-  void add(const Group& group) {
-    const size_t first_job = jobs_.size();
-    for (const Weight& original : group.weights) {
-      if (!original.grad.defined() || !is_shared(original, group)) continue;
-      originals_.push_back(&original);
-      const Weight& slot = slots_.emplace_back(staged(original));
-      const size_t jobs = jobs_for(slot, group, first_job);
+/// Adds the shared weights to the plan, and returns their matrices in the same order on every rank.
+std::deque<SharedMatrix> plan_shared(std::span<const Group> groups, Plan& plan) {
+  std::deque<SharedMatrix> matrices;
+  for (const Group& group : groups) {
+    for (const Weight& weight : group.weights) {
+      if (!weight.grad.defined() || !is_shared(weight, group)) continue;
+      const Arrays& arrays = plan.add_arrays(group, weight);
       for (size_t rule = 0; rule < group.rules.size(); ++rule) {
-        for (Matrix& matrix : matrices_of(slot, group, rule)) {
-          matrix.job = &jobs_[jobs + rule].job;
-          all_.push_back(&matrices_.emplace_back(std::move(matrix)));
+        const Job& job = plan.job_for(group, rule, arrays);
+        for (SharedMatrix& matrix : shared_matrices(arrays, group, rule)) {
+          matrices.emplace_back(std::move(matrix)).job = &job;
         }
       }
     }
   }
+  return matrices;
+}
 
-  void run(c10::function_ref<void()> other_work) {
-    share_norms(all_);
-    bool has_local_work = true;
-    const auto local_work = [&] {
-      if (!std::exchange(has_local_work, false)) return;
-      step_local_matrices();
-      other_work();
-    };
-    // One process group at a time: NCCL can deadlock if ranks interleave two in different orders.
-    const auto process_group = [](const Matrix& matrix) { return &matrix.ranks(); };
-    for (const Matrices& matrices : partition(select(all_, &Matrix::needs_owner), process_group)) {
-      exchange(plan_buckets(matrices), local_work);
-    }
-    local_work();
-    count_work();
-    finish();
-  }
-
- private:
-  struct Entry {
-    const Weight* like;
-    Job job;
+void step_without_owners(const Matrices& all) {
+  const auto is_local = [](const SharedMatrix& matrix) {
+    return matrix.local && !matrix.needs_owner;
   };
-
-  /// Where the group's jobs for slots of this kind start, one for each rule.
-  size_t jobs_for(const Weight& slot, const Group& group, size_t first) {
-    for (; first < jobs_.size(); first += group.rules.size()) {
-      if (kind_of(jobs_[first].like) == kind_of(&slot)) return first;
-    }
-    for (const Rule& rule : group.rules) {
-      const Rule& own = rules_.emplace_back(rule_of_matrices(rule));
-      jobs_.push_back({&slot, job_for(slot, group, own, loss_scale_)});
-    }
-    return first;
+  for (const Matrices& alike : partition(select(all, is_local), job_key)) {
+    std::vector<Matrix> local;
+    for (const SharedMatrix* matrix : alike) local.push_back(local_of(*matrix));
+    path_for(*alike.front()->job)->step(local);
   }
+}
 
-  void step_local_matrices() const {
-    const auto is_local = [](const Matrix& matrix) { return matrix.local && !matrix.needs_owner; };
-    for (const Matrices& alike : partition(select(all_, is_local), job_key)) {
-      run_job(local_job(alike));
-    }
+void count_work(const Matrices& all) {
+  for (const SharedMatrix* matrix : all) {
+    Collectives& ranks = matrix->ranks();
+    if (!matrix->local || !is_matrix_rule(matrix->job->rule)) continue;
+    if (matrix->needs_owner && matrix->owner != ranks.rank()) continue;
+    ++ranks.counts.matrices;
+    ranks.counts.flops += flops_of(*matrix);
   }
-
-  void count_work() const {
-    for (const Matrix* matrix : all_) {
-      Collectives& ranks = matrix->ranks();
-      if (!matrix->local || !is_matrix_rule(matrix->job->rule)) continue;
-      if (matrix->needs_owner && matrix->owner != ranks.rank()) continue;
-      ++ranks.counts.matrices;
-      ranks.counts.flops += flops_of(*matrix);
-    }
-  }
-
-  void finish() const {
-    std::vector<const Weight*> stepped;
-    for (size_t i = 0; i < slots_.size(); ++i) {
-      unstage(slots_[i], *originals_[i]);
-      stepped.push_back(&slots_[i]);
-    }
-    for_each_kind(std::move(stepped), [&](auto alike) { count_step(alike, loss_scale_); });
-  }
-
-  const LossScale& loss_scale_;
-  std::vector<const Weight*> originals_;
-  std::deque<Weight> slots_;
-  std::deque<Rule> rules_;
-  std::deque<Entry> jobs_;
-  std::deque<Matrix> matrices_;
-  Matrices all_;
-};
+}
 
 }  // namespace
 
-bool is_shared(const Weight& slot, const Group& group) {
-  return slot.sharding &&
-         (!slot.sharding->is_replicated() || std::ranges::any_of(group.rules, is_matrix_rule));
-}
+void step(std::span<Group> groups, const LossScale& loss_scale, const std::exception_ptr& refusal) {
+  const bool overflowed = loss_scale.is_known_to_have_overflowed();
+  check_step_together(groups, overflowed, refusal);
+  if (overflowed) return;
 
-void step_shared(std::span<const Group> groups, const LossScale& loss_scale,
-                 c10::function_ref<void()> other_work) {
-  SharedStep step(loss_scale);
-  for (const Group& group : groups) step.add(group);
-  step.run(other_work);
+  Step unshared(groups, loss_scale, is_shared);
+  Plan plan(loss_scale);
+  std::deque<SharedMatrix> shared = plan_shared(groups, plan);
+  Matrices all;
+  for (SharedMatrix& matrix : shared) all.push_back(&matrix);
+
+  share_norms(all);
+  bool has_local_work = true;
+  const auto local_work = [&] {
+    if (!std::exchange(has_local_work, false)) return;
+    step_without_owners(all);
+    unshared.run();
+  };
+  // One process group at a time: NCCL can deadlock if ranks interleave two in different orders.
+  const auto process_group = [](const SharedMatrix& matrix) { return &matrix.ranks(); };
+  for (const Matrices& matrices :
+       partition(select(all, &SharedMatrix::needs_owner), process_group)) {
+    exchange(plan_buckets(matrices), local_work);
+  }
+  local_work();
+  count_work(all);
+  plan.finish();
 }
 
 }  // namespace rankone::engine::distributed

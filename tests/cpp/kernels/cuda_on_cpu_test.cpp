@@ -5,10 +5,12 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/randn.h>
 #include <gtest/gtest.h>
+#include <rankone/potentials.h>
 
-#include "engine/paths.h"
+#include "engine/distributed/step.h"
+#include "engine/path.h"
+#include "engine/state.h"
 #include "host_launcher.h"
-#include "presets/settings.h"
 
 namespace rankone::testing {
 namespace {
@@ -20,30 +22,41 @@ const kernels::Backend& cuda_on_cpu() {
   return kBackend;
 }
 
-optim::GroupSettings settings_for(std::initializer_list<const char*> rules) {
-  optim::GroupSettings settings{.lr = 0.05, .seed = 3};
-  for (const char* rule : rules) {
-    settings.rules.push_back(
-        {.rule = rule, .weight_decay = 0.1, .momentum = 0.9, .betas = {0.9, 0.99}, .eps = 1e-12});
-  }
+engine::Rule rule_named(std::string_view name) {
+  using namespace potentials;
+  const NewtonSchulzOptions in_float32{.dtype = at::kFloat};
+  engine::Rule rule{.weight_decay = 0.1,
+                    .beta1 = 0.9,
+                    .beta2 = 0.99,
+                    .adam_eps = 1e-12,
+                    .bias_correction = name == "adamw"};
+  if (name == "lion") rule.potential = std::make_shared<L1>();
+  if (name == "normalizedsgd") rule.potential = std::make_shared<Frobenius>();
+  if (name == "muon") rule.potential = std::make_shared<Nuclear>(in_float32);
+  if (name == "snsu") rule.potential = std::make_shared<SplitNuclear>(2, in_float32);
+  if (name == "robn") rule.potential = std::make_shared<RowNorm>(Basis::Hadamard, 3, 1e-13);
+  if (name == "muon" || name == "snsu") rule.shape_factor = engine::ShapeFactor::Original;
+  return rule;
+}
+
+engine::Group settings_for(std::initializer_list<const char*> rules) {
+  engine::Group settings{.lr = 0.05, .seed = 3};
+  for (const char* rule : rules) settings.rules.push_back(rule_named(rule));
   return settings;
 }
 
 enum class Path : uint8_t { Portable, Cuda, CudaReversed };
 
 struct Case {
-  optim::GroupSettings settings;
+  engine::Group settings;
   Shapes shapes;
   at::ScalarType dtype = at::kFloat;
   int64_t misalignment = 0;
   double grad_scale = 1;
 
   engine::Group group(Path path) const {
-    optim::GroupSettings chosen = settings;
-    chosen.fused = path != Path::Portable;
-    for (optim::RuleSettings& rule : chosen.rules) rule.ns_dtype = at::kFloat;
-    engine::Group result = optim::make_group(chosen);
-    result.backend = &cuda_on_cpu();
+    engine::Group result = settings;
+    result.fused = path != Path::Portable;
     HostLauncher::reversed = path == Path::CudaReversed;
     return result;
   }
@@ -56,21 +69,22 @@ struct Case {
       const at::Tensor values = at::randn({count + misalignment}, generator).mul(scale).to(dtype);
       return values.slice(0, misalignment).view(shape);
     };
+    const linalg::BackendChoice choice(at::kCPU, &cuda_on_cpu());
     std::array groups{group(path)};
-    std::vector<engine::Weight>& slots = groups[0].weights;
+    std::vector<engine::Weight>& all = groups[0].weights;
     const auto weights = [&] {
       std::vector<at::Tensor> flat;
-      flat.reserve(slots.size());
-      for (const engine::Weight& slot : slots) flat.push_back(slot.param.flatten());
+      flat.reserve(all.size());
+      for (const engine::Weight& each : all) flat.push_back(each.param.flatten());
       return at::cat(flat).to(at::kDouble);
     };
     for (const auto& shape : shapes) {
-      slots.push_back({.index = std::ssize(slots), .param = random(shape, 0.01)});
+      all.push_back({.index = std::ssize(all), .param = random(shape, 0.01)});
     }
     const at::Tensor before = weights();
     for (int step = 0; step < 3; ++step) {
-      for (engine::Weight& slot : slots) slot.grad = random(slot.param.sizes(), grad_scale);
-      engine::step(groups);
+      for (engine::Weight& each : all) each.grad = random(each.param.sizes(), grad_scale);
+      engine::distributed::step(groups);
     }
     return weights().sub(before);
   }
@@ -102,15 +116,15 @@ TEST_P(CudaRule, MatchesThePortablePathInEveryDtypeAndAlignment) {
 }
 
 TEST_P(CudaRule, TakesMoreTensorsThanOneLaunchHolds) {
-  optim::GroupSettings settings = settings_for({GetParam()});
+  engine::Group settings = settings_for({GetParam()});
   settings.max_grad_norm = 5;
   Case{settings, Shapes((2 * kernels::cuda::BlockTable::kCapacity) + 3, {6, 5})}.check();
 }
 
 TEST_P(CudaRule, FollowsThePartsOfATransposedStack) {
-  optim::GroupSettings settings = settings_for({GetParam(), GetParam(), "adam"});
+  engine::Group settings = settings_for({GetParam(), GetParam(), "adam"});
   settings.split = {24, 9, 12};
-  settings.layout = "stack";
+  settings.layout = engine::Layout::Stack;
   settings.transposed = true;
   settings.maximize = true;
   settings.warmup_steps = 3;
@@ -120,24 +134,28 @@ TEST_P(CudaRule, FollowsThePartsOfATransposedStack) {
 }
 
 TEST_P(CudaRule, ChangesNothingAfterAnOverflow) {
+  const linalg::BackendChoice choice(at::kCPU, &cuda_on_cpu());
   std::array groups{Case{settings_for({GetParam()}), {}}.group(Path::Cuda)};
   const at::Tensor weight = at::full({8, 8}, 1.0, at::kFloat);
   const at::Tensor found_inf = at::full({}, 0.0, at::kFloat);
   groups[0].weights.push_back({.param = weight, .grad = weight.clone()});
-  engine::step(groups, {.found_inf = found_inf});
-  const engine::Weight& slot = groups[0].weights[0];
+  engine::distributed::step(groups, {.found_inf = found_inf});
+  const engine::Weight& each = groups[0].weights[0];
   const at::Tensor weight_before = weight.clone();
-  const at::Tensor momentum_before = slot.momentum.clone();
-  ASSERT_FALSE(weight.equal(slot.grad));
+  const at::Tensor momentum_before = each.state.at("momentum_buffer").clone();
+  ASSERT_FALSE(weight.equal(each.grad));
 
-  // The engine would read a flag on the CPU itself, so the job is handed over directly.
-  engine::Job job{groups[0], groups[0].rules[0], {}, {}, {.found_inf = found_inf.fill_(1)}};
-  slot.grad.fill_(INFINITY);
-  engine::append_pieces(slot, groups[0], 0, job.pieces);
-  engine::run_fused(job, cuda_on_cpu());
-  engine::run_portable(job);
+  // The engine would read a flag on the CPU itself, so the plan is run directly.
+  const engine::LossScale overflow{.found_inf = found_inf.fill_(1)};
+  each.grad.fill_(INFINITY);
+  for (const bool fused : {true, false}) {
+    groups[0].fused = fused;
+    engine::Plan plan(overflow);
+    plan.add(groups[0], each);
+    plan.run();
+  }
   EXPECT_TRUE(weight.equal(weight_before));
-  EXPECT_TRUE(slot.momentum.equal(momentum_before));
+  EXPECT_TRUE(each.state.at("momentum_buffer").equal(momentum_before));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, CudaRule,
@@ -150,17 +168,18 @@ TEST(CudaRounding, IsKeyedOnThePlaceInTheWholeTensor) {
   const at::Tensor shard = at::full({4, 21}, 1.0, at::kBFloat16);
   std::array groups{lion.group(Path::Portable)};
   groups[0].weights.push_back({.param = whole, .grad = whole.clone()});
-  engine::step(groups);
+  engine::distributed::step(groups);
 
-  const engine::Weight slot{.param = shard,
-                            .grad = shard.clone(),
-                            .step = at::full({}, 0, at::kLong),
-                            .momentum = at::full(shard.sizes(), 0.0, at::kFloat)};
-  engine::Job job{groups[0], groups[0].rules[0]};
-  engine::append_pieces(slot, groups[0], 0, job.pieces);
-  job.pieces[0].place_shift = (2 * 40) + 19;
-  job.pieces[0].place_skip = 19;
-  engine::run_fused(job, cuda_on_cpu());
+  const linalg::BackendChoice choice(at::kCPU, &cuda_on_cpu());
+  const engine::Group on_cuda = lion.group(Path::Cuda);
+  engine::Weight weight{.param = shard, .grad = shard.clone()};
+  weight.state = engine::new_state(on_cuda, weight);
+  const engine::LossScale unscaled;
+  engine::Plan plan(unscaled);
+  plan.add(on_cuda, weight);
+  plan.jobs()[0].matrices[0].place_shift = (2 * 40) + 19;
+  plan.jobs()[0].matrices[0].place_skip = 19;
+  plan.run();
   EXPECT_TRUE(shard.equal(whole.slice(0, 2).slice(1, 19)));
   EXPECT_TRUE(shard.ne(shard[0][0]).any().item<bool>());
 }

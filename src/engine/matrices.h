@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "engine/group.h"
+
+// Reads weights as matrices, and sorts the matrices into batches.
+namespace rankone::engine {
+
+/// A weight as `count` stored matrices of `rows` by `columns`.
+struct Stacking {
+  int64_t count;
+  int64_t rows;
+  int64_t columns;
+};
+
+Stacking stacking_of(at::IntArrayRef sizes, Layout layout);
+
+/// A weight's tensors as the paths take them: contiguous, through copies if need be.
+struct Arrays {
+  const Weight* weight;
+  at::Tensor param;
+  at::Tensor grad;
+  at::Tensor step;
+  at::Tensor momentum;
+  at::Tensor second_moment;
+};
+
+/// What the norms of a matrix that is cut between ranks come to: each a kernels::Scaling as a
+/// float64 tensor of two elements, or undefined if the rule has no use for it.
+struct WholeScalings {
+  at::Tensor grad;
+  at::Tensor look_ahead;
+};
+
+/// What a rule takes one norm or one direction of, or a rank's shard of that. It lies in a weight's
+/// arrays as stored: element (i, j) is at offset + i * pitch + j.
+struct Matrix {
+  const Arrays* arrays;
+  int64_t offset;
+  int64_t rows;
+  int64_t columns;
+  int64_t pitch;
+  int64_t block;  ///< Its number among the weight's experts and parts.
+  double shape_factor;
+  /// In a shard, the element's place in the whole tensor is place_shift + i * place_skip further.
+  int64_t place_shift = 0;
+  int64_t place_skip = 0;
+  const WholeScalings* scalings = nullptr;  ///< Set if it is cut between ranks.
+
+  auto shape() const { return std::tuple(rows, columns, shape_factor); }
+  int64_t elements() const { return rows * columns; }
+  int64_t index() const { return arrays->weight->index; }
+  bool is_dense() const { return (pitch == columns && place_skip == 0) || rows == 1; }
+  /// `count` of its outputs, which are columns if it is stored transposed.
+  Matrix outputs(int64_t first, int64_t count, bool transposed) const;
+  at::Tensor view(const at::Tensor& array) const;
+};
+
+/// Matrices that go through the passes together.
+using Batch = std::span<const Matrix>;
+
+/// The matrices that follow `group.rules[rule]`, each cut into `blocks` if its outputs divide.
+std::vector<Matrix> matrices_of(const Arrays* arrays, const Group& group, size_t rule,
+                                const Stacking& stacking, int64_t blocks = 1);
+
+/// Sorts matrices by shape, and cuts them into batches of one shape. A batch has at most
+/// `most_elements`, or else is a single matrix.
+std::vector<Batch> batches_of(std::span<Matrix> matrices, int64_t most_elements);
+
+std::vector<at::Tensor> views_of(Batch batch, at::Tensor Arrays::* array);
+
+/// One of the scalings of each matrix, shaped (count, 2).
+at::Tensor scalings_of(Batch batch, at::Tensor WholeScalings::* which);
+
+/// The step being taken, and the place of each matrix.
+Draws draws_of(Batch batch);
+
+}  // namespace rankone::engine
