@@ -1,17 +1,15 @@
 #include "kernels/cpu/threads.h"
 
 #include <ATen/Parallel.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
-#endif
-
-#if AT_PARALLEL_OPENMP && !defined(_OPENMP) && !defined(__clang_analyzer__)
-#error "This torch threads with OpenMP: without it, at::parallel_for would run on one thread."
 #endif
 
 namespace rankone::kernels::cpu {
@@ -55,6 +53,26 @@ class WorkerScope {
   uint64_t saved_ = float_mode();
 };
 
+/// Runs `work(worker)` on up to `workers` threads of torch's pool. at::parallel_for is a header
+/// that would need OpenMP here, and with clang a second runtime; this is torch's own copy of it.
+void on_pool(int64_t workers, c10::function_ref<void(int64_t)> work) {
+  std::atomic_flag failed;
+  std::exception_ptr error;
+  auto guarded = [&](int64_t worker) {
+    try {
+      work(worker);
+    } catch (...) {  // torch's C interface would keep only a status
+      if (!failed.test_and_set()) error = std::current_exception();
+    }
+  };
+  const auto call = [](int64_t worker, int64_t /*end*/, void* context) {
+    (*static_cast<decltype(guarded)*>(context))(worker);
+  };
+  TORCH_CHECK(torch_parallel_for(0, workers, 1, call, &guarded) == AOTI_TORCH_SUCCESS,
+              "torch could not start its threads");
+  if (error) std::rethrow_exception(error);
+}
+
 }  // namespace
 
 int64_t available_threads() {
@@ -67,7 +85,7 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t, int64_t)> task
     return;
   }
   std::atomic<int64_t> next = 0;
-  at::parallel_for(0, std::min(count, available_threads()), 1, [&](int64_t worker, int64_t) {
+  on_pool(std::min(count, available_threads()), [&](int64_t worker) {
     const WorkerScope scope;
     for (int64_t index = next++; index < count; index = next++) task(index, worker);
   });
