@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(rankone VERSION ${version} LANGUAGES CXX)
 
 option(RANKONE_PYTHON "Build the Python extension" OFF)
+option(RANKONE_PACKAGE "Build only what the Python package needs, in the least time" OFF)
 option(RANKONE_TESTS "Build the C++ tests" OFF)
 option(RANKONE_WERROR "Fail on warnings and on register spills" OFF)
 option(RANKONE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -18,6 +19,15 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(RANKONE_PACKAGE)
+  set(RANKONE_PYTHON ON)
+  # Most of a file's time goes into torch's headers and their templates, so a target is one file.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)
+  # The binary uses whichever torch Python has loaded, so environments can share it.
+  set(CMAKE_SKIP_RPATH ON)
+endif()
 
 if(RANKONE_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
@@ -54,7 +64,7 @@ endif()
 
 # By folder, so that a new potential is one file.
 set(patterns bases engine engine/distributed kernels/cpu linalg potentials presets routing)
-if(NOT SKBUILD) # a wheel has no use for the libtorch front end
+if(NOT RANKONE_PACKAGE) # the libtorch front end
   list(APPEND patterns frontend)
 endif()
 list(TRANSFORM patterns REPLACE "(.+)" "src/\\1/*.cpp")
@@ -68,25 +78,10 @@ find_package(Threads REQUIRED)
 target_link_libraries(rankone PUBLIC rankone::torch
                               PRIVATE $<BUILD_INTERFACE:rankone_settings> Threads::Threads)
 target_precompile_headers(rankone PRIVATE <ATen/core/Tensor.h> <ATen/ops/empty.h>)
+# A unity build has no precompiled header, but must accept the same sources.
+set_property(TARGET rankone PROPERTY UNITY_BUILD_CODE_BEFORE_INCLUDE "#include <ATen/ops/empty.h>")
 set_property(SOURCE src/build_info.cpp APPEND
              PROPERTY COMPILE_DEFINITIONS RANKONE_VERSION="${PROJECT_VERSION}")
-
-# at::parallel_for is a header that needs OpenMP to thread. Link torch's own runtime, since a second
-# one would bring a second pool.
-file(GLOB torch_openmp "${RANKONE_TORCH_ROOT}/lib/libgomp*" "${RANKONE_TORCH_ROOT}/lib/libomp*"
-     "${RANKONE_TORCH_ROOT}/../torch.libs/libgomp*")
-if(CMAKE_CXX_COMPILER_ID STREQUAL "AppleClang")
-  set(openmp_flags -Xpreprocessor -fopenmp)
-else()
-  set(openmp_flags -fopenmp)
-endif()
-set_source_files_properties(src/kernels/cpu/threads.cpp PROPERTIES
-                            COMPILE_OPTIONS "${openmp_flags}" SKIP_PRECOMPILE_HEADERS ON)
-if(torch_openmp AND (APPLE OR CMAKE_CXX_COMPILER_ID STREQUAL "GNU"))
-  target_link_libraries(rankone PRIVATE ${torch_openmp})
-else()
-  target_link_libraries(rankone PRIVATE -fopenmp)
-endif()
 
 add_subdirectory(src/engine/distributed)
 include(cmake/CpuLoops.cmake)
@@ -96,8 +91,7 @@ if(RANKONE_PYTHON)
   add_subdirectory(src/bindings)
 endif()
 
-# A wheel has no use for the CMake package.
-if(NOT SKBUILD)
+if(NOT RANKONE_PACKAGE)
   include(CMakePackageConfigHelpers)
   set(package_folder lib/cmake/rankone)
   install(TARGETS rankone EXPORT rankoneTargets ARCHIVE DESTINATION lib)

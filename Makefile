@@ -11,7 +11,7 @@ CMAKE_FLAGS ?=
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # CMake builds the extension into python/rankone, so the editable install need only point there.
-INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation -Cwheel.cmake=false -Ceditable.mode=inplace --editable
+INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation --editable
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
 	-DPython_EXECUTABLE=$(BIN)/python
 CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
@@ -60,7 +60,7 @@ tidy: $(VENV)/.lint
 		-extra-arg=-Wno-unknown-warning-option -extra-arg=-fno-openmp '^(?!.*_deps)'
 ifneq ($(CUDA_ROOT),)
 	$(BIN)/clang-tidy -quiet src/kernels/cuda/backend.cu -- -x cuda --cuda-host-only -nocudalib \
-		--cuda-path=$(CUDA_ROOT) -Wno-unknown-cuda-version -std=c++20 -Isrc \
+		--cuda-path=$(CUDA_ROOT) -Wno-unknown-cuda-version -std=c++20 -Isrc -DRANKONE_CUDA_VERSION='""' \
 		-isystem $(CUDA_ROOT)/include/cccl -isystem $(wildcard $(VENV)/lib/*/site-packages/torch/include)
 endif
 
@@ -123,4 +123,4 @@ gpu-sanitize: gpu-build
 	done
 
 clean:
-	rm -rf build python/rankone/_C.*.so python/rankone/_torch_version.txt
+	rm -rf build python/rankone/_C.*.so python/rankone/_C.json python/rankone/.build

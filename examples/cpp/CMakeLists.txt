@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25)
 project(rankone_example LANGUAGES CXX)
 
 # The target brings torch's headers and libraries, and C++20.

@@ -8,13 +8,21 @@ if(NOT APPLE)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 
-# Read before the extension is loaded, which would fail obscurely under another torch.
-if(SKBUILD)
-  set(package_folder "${CMAKE_CURRENT_BINARY_DIR}")
+if(RANKONE_PACKAGE)
+  set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
   install(TARGETS _C DESTINATION rankone)
-  install(FILES "${package_folder}/_torch_version.txt" DESTINATION rankone)
-else()
-  set(package_folder "${PROJECT_SOURCE_DIR}/python/rankone")
-  set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package_folder}")
+  return()
 endif()
-file(WRITE "${package_folder}/_torch_version.txt" "${RANKONE_TORCH_VERSION}\n")
+
+# In a checkout the binary goes into the package, and with it the note of the torch that it fits.
+set(package "${PROJECT_SOURCE_DIR}/python/rankone")
+set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package}")
+file(GLOB torch_version "${RANKONE_TORCH_ROOT}/version.py")
+set(fit "${CMAKE_CURRENT_BINARY_DIR}/_C.json")
+add_custom_command(OUTPUT "${fit}" DEPENDS "${package}/_builder/fit.py" ${torch_version}
+                   COMMAND Python::Interpreter "${package}/_builder/fit.py" "${fit}" VERBATIM)
+add_custom_target(rankone_fit DEPENDS "${fit}")
+add_dependencies(_C rankone_fit)
+set_property(TARGET _C APPEND PROPERTY LINK_DEPENDS "${fit}")
+add_custom_command(TARGET _C POST_BUILD COMMAND "${CMAKE_COMMAND}" -E copy "${fit}" "${package}"
+                   VERBATIM)

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -114,6 +115,11 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     check.add_argument("--device", default="auto", metavar="NAME", help=_SETTING_FLAGS["device"][1])
     check.add_argument("--json", action="store_true", help="print JSON in place of the table")
     check.set_defaults(run=_check)
+
+    # Only listed here: it must run before rankone is imported, so the import itself starts it.
+    command("build", "compile rankone for this torch now, not on its first import").set_defaults(
+        run=lambda _: subprocess.call([sys.executable, "-m", "rankone", "build"])
+    )
 
     bench = command("bench", "time optimizer steps against other libraries")
     if with_bench:

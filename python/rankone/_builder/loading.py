@@ -1,0 +1,48 @@
+"""What an import does: load the binary that fits, after building it if there is none."""
+
+from pathlib import Path
+from types import ModuleType
+
+from .fit import Fit, misfit
+from .places import IS_CHECKOUT, PACKAGE, PROJECT, cache_folder, load_from, running_fit
+from .toolchain import BuildError
+
+
+def load() -> ModuleType:
+    fit = running_fit()
+    if IS_CHECKOUT:
+        return _load_in_checkout(fit)
+    return _try(PACKAGE, fit) or _try(cache_folder(fit), fit) or _build(cache_folder(fit), fit)
+
+
+def _load_in_checkout(fit: Fit) -> ModuleType:
+    reason = misfit(PACKAGE, fit)
+    if reason is None:
+        try:
+            return load_from(PACKAGE)
+        except ImportError as error:
+            reason = str(error)
+    raise BuildError(
+        f"rankone cannot load the binary of its checkout {PROJECT}: {reason}. Run `make build` "
+        "there, or `python -m rankone build`."
+    )
+
+
+def _try(folder: Path, fit: Fit) -> ModuleType | None:
+    try:
+        return None if misfit(folder, fit) else load_from(folder)
+    except ImportError:  # damaged, or built on a newer system
+        return None
+
+
+def _build(folder: Path, fit: Fit) -> ModuleType:
+    from .turns import build_into, turn_at, unloadable
+
+    with turn_at(folder):
+        if module := _try(folder, fit):
+            return module
+        build_into(folder, fit)
+        try:
+            return load_from(folder)
+        except ImportError as error:
+            raise unloadable(folder, error) from None
