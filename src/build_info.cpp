@@ -3,19 +3,17 @@
 
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/threads.h"
+#include "kernels/cuda/build.h"
 
 namespace rankone {
 
 BuildInfo build_info() {
-  BuildInfo info{.version = RANKONE_VERSION,
-                 .torch_version = TORCH_VERSION,
-                 .isa = kernels::cpu::current_isa().name,
-                 .threads = static_cast<int>(kernels::cpu::available_threads()),
-                 .cuda = ""};
-#ifdef RANKONE_CUDA_VERSION
-  info.cuda = RANKONE_CUDA_VERSION;
-#endif
-  return info;
+  return {.version = RANKONE_VERSION,
+          .torch_version = TORCH_VERSION,
+          .isa = kernels::cpu::current_isa().name,
+          .threads = static_cast<int>(kernels::cpu::available_threads()),
+          .cuda = kernels::cuda_build().toolkit,
+          .why_no_cuda = kernels::cuda_build().why_absent};
 }
 
 }  // namespace rankone

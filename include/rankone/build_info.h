@@ -10,6 +10,7 @@ struct BuildInfo {
   std::string isa;            ///< The CPU kernels in use: "avx512", "avx2" or "default".
   int threads = 0;            ///< How many threads those kernels run on.
   std::string cuda;           ///< The toolkit that built the CUDA kernels; empty without them.
+  std::string why_no_cuda;    ///< Why they were left out; empty with them.
 };
 
 BuildInfo build_info();

@@ -124,9 +124,11 @@ at::Tensor hadamard(const at::Tensor& x, int64_t seed, int64_t step, int64_t ind
 py::dict build_info_dict() {
   using namespace py::literals;
   const BuildInfo info = build_info();
-  return py::dict("version"_a = info.version, "torch"_a = info.torch_version, "isa"_a = info.isa,
-                  "threads"_a = info.threads,
-                  "cuda"_a = info.cuda.empty() ? std::nullopt : std::optional(info.cuda));
+  return py::dict(
+      "version"_a = info.version, "torch"_a = info.torch_version, "isa"_a = info.isa,
+      "threads"_a = info.threads,
+      "cuda"_a = info.cuda.empty() ? std::nullopt : std::optional(info.cuda),
+      "why_no_cuda"_a = info.cuda.empty() ? std::optional(info.why_no_cuda) : std::nullopt);
 }
 
 void define(py::module_& module) {

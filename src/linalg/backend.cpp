@@ -13,9 +13,7 @@ thread_local std::pair<at::Device, const kernels::Backend*> choice{at::kMeta, nu
 }  // namespace
 
 const kernels::Backend* backend_for(at::Device device) {
-#ifdef RANKONE_CUDA_VERSION
   if (device.is_cuda()) return kernels::cuda_backend();
-#endif
   return device.is_cpu() ? &kernels::cpu_backend() : nullptr;
 }
 

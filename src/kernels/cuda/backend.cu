@@ -3,6 +3,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime.h>
 
+#include "kernels/cuda/build.h"
 #include "kernels/cuda/launches.h"
 
 namespace rankone::kernels {
@@ -55,6 +56,8 @@ struct CudaLauncher {
 
 }  // namespace
 }  // namespace cuda
+
+CudaBuild cuda_build() { return {.toolkit = RANKONE_CUDA_VERSION, .why_absent = ""}; }
 
 const Backend* cuda_backend() {
   static const cuda::LaunchingBackend<cuda::CudaLauncher> kBackend;
