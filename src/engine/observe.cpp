@@ -13,7 +13,7 @@ namespace {
 constexpr double kUnknown = std::numeric_limits<double>::quiet_NaN();
 
 double number(const at::Tensor& scalar) { return scalar.item<double>(); }
-double inner(const at::Tensor& a, const at::Tensor& b) { return number(a.mul(b).sum()); }
+double inner_product(const at::Tensor& a, const at::Tensor& b) { return number(a.mul(b).sum()); }
 
 /// Copies of one matrix's arrays, shaped (out, in) as its potential sees them.
 class Observed {
@@ -31,7 +31,7 @@ class Observed {
   Observation observe() const {
     Observation seen{.constraint = constraint(), .gamma = kUnknown, .delta = kUnknown};
     seen.potential = value(last_);
-    seen.fenchel_gap = seen.potential + inner(dual_point_, momentum_);
+    seen.fenchel_gap = seen.potential + inner_product(dual_point_, momentum_);
     seen.basis_variation = potential_.is_static() ? 0 : value(next_) - seen.potential;
 
     const double beta1 = job_.rule.beta1;
@@ -45,9 +45,9 @@ class Observed {
           momentum_.lerp(oriented(read_gradients(job_, {&matrix_, 1})), 1 - (beta1 / beta2));
       // Cloned, since a potential may hand out one buffer again and again.
       const at::Tensor direction = potential_.subgradient(ahead, last_).clone();
-      seen.gamma = inner(direction.add(dual_point_), ahead);
-      seen.delta =
-          inner(direction.sub(potential_.subgradient(momentum_, last_)), ahead.sub(momentum_));
+      seen.gamma = inner_product(direction.add(dual_point_), ahead);
+      seen.delta = inner_product(direction.sub(potential_.subgradient(momentum_, last_)),
+                                 ahead.sub(momentum_));
     }
     return seen;
   }
@@ -60,7 +60,7 @@ class Observed {
     const double decay = lr * rule.weight_decay;
     const double factor = lr * matrix_.shape_factor * rule.beta1 /
                           ((decay * (1 - rule.beta1)) + ((1 - decay) * (1 - rule.beta2)));
-    return factor * (value(next_) + inner(dual_point_, momentum_));
+    return factor * (value(next_) + inner_product(dual_point_, momentum_));
   }
 
  private:

@@ -204,7 +204,8 @@ class IntegerProducts {
       }
     }
     // The diagonal's half patches go last, where they even out the threads.
-    if (upper_only) std::ranges::stable_partition(patches, [](auto& p) { return p.i != p.j; });
+    if (upper_only)
+      std::stable_partition(patches.begin(), patches.end(), [](auto& p) { return p.i != p.j; });
     const auto with_buffer = [&](int64_t index, int64_t buffer) {
       Patch patch = patches[index];
       patch.sums.data = buffers_ + (buffer * buffer_size());
