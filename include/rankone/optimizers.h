@@ -1,131 +1,14 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <rankone/options.h>
-#include <rankone/parameters.h>
-#include <rankone/step_counts.h>
-#include <torch/arg.h>
-#include <torch/optim/optimizer.h>
+#include <rankone/optimizer.h>
 
-#include <cstdint>
-#include <iosfwd>
-#include <memory>
-#include <string>
-#include <unordered_map>
-#include <vector>
-
-namespace c10d {
-class Backend;
-class ProcessGroup;
-}  // namespace c10d
-
+// Each optimizer and its options. Their defaults are in src/presets/table.cpp.
 namespace rankone {
 
-namespace engine {
-struct Group;
-namespace distributed {
-class Collectives;
-struct Sharding;
-}  // namespace distributed
-}  // namespace engine
-
-namespace optim {
-struct Route;
-struct RoutedGroup;
-}  // namespace optim
-
-/// What `Optimizer::state()` holds for a weight that has been stepped.
-struct ParameterState : torch::optim::OptimizerCloneableParamState<ParameterState> {
-  /// An int64 scalar on the weight's device.
-  TORCH_ARG(at::Tensor, step);
-  /// Shaped like the weight, and at least float32.
-  TORCH_ARG(at::Tensor, momentum_buffer);
-  /// Defined only under Adam and AdamW.
-  TORCH_ARG(at::Tensor, exp_avg_sq);
-
- public:
-  /// Lion's and Adam's name for the momentum.
-  const at::Tensor& exp_avg() const { return momentum_buffer(); }
-};
-
-struct RoutingEntry {
-  std::string name;
-  std::vector<int64_t> shape;
-  std::string rule;  ///< A fused weight's rules are joined by '/'.
-  std::string reason;
-};
-
-/// One entry for each parameter, in the optimizer's order.
-using Routing = std::vector<RoutingEntry>;
-
-/// Prints a table.
-std::ostream& operator<<(std::ostream& out, const Routing& routing);
-
-/// Routes parameters into groups, owns their state, and has the engine step them.
-class Optimizer : public torch::optim::Optimizer {
- public:
-  /// Updates every parameter that has a gradient. If any is refused, nothing changes.
-  at::Tensor step(LossClosure closure = nullptr) override;
-
-  /// Routes a group, and appends one group for each rule and layout in it. This hides libtorch's
-  /// method, which is not virtual and drops the options of any optimizer that it does not know.
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
-  void add_param_group(const torch::optim::OptimizerParamGroup& group);
-  void add_param_group(const Parameters& params, const Options& options);
-
-  /// Each parameter's name, shape and rule, and why it got that rule.
-  Routing routing() const;
-
-  /// For ranks that hold the same weights and gradients: from now on, one of them computes each
-  /// matrix's direction for all. This call, add_param_group and step are then collectives. All
-  /// ranks throw unless they have the same parameters and options.
-  void process_group(const c10::intrusive_ptr<c10d::ProcessGroup>& group);
-  /// The same for a bare backend, such as a ProcessGroupNCCL.
-  void process_group(const c10::intrusive_ptr<c10d::Backend>& group);
-
-  /// What this rank sent and computed in the last step that it shared with other ranks.
-  StepCounts step_counts() const;
-
-  void save(torch::serialize::OutputArchive& archive) const override;
-  /// Takes a checkpoint's options and copies its state. On an error, nothing changes.
-  void load(torch::serialize::InputArchive& archive) override;
-
- protected:
-  Optimizer(const std::vector<Group>& groups, const Options& defaults);
-
-  static std::vector<Group> as_groups(const std::vector<torch::optim::OptimizerParamGroup>& groups);
-
- private:
-  detail::OptionValues& values_of(torch::optim::OptimizerOptions& options) const;
-  const detail::OptionValues& values_of(const torch::optim::OptimizerOptions& options) const;
-  std::string name_of(const at::Tensor& weight, int64_t index) const;
-
-  void append(const std::vector<Group>& groups);
-  /// Routes the groups that were added, or given new options, through libtorch's own methods.
-  void route_pending() const;
-  void reroute(size_t position);
-  torch::optim::OptimizerParamGroup adopt(const optim::RoutedGroup& group);
-  void join(std::shared_ptr<engine::distributed::Collectives> ranks);
-  /// A collective: all ranks throw unless they have the same groups.
-  void check_agreement(engine::distributed::Collectives& ranks) const;
-  std::vector<engine::Group> engine_groups() const;
-  void keep_state(const std::vector<engine::Group>& groups);
-
-  std::unordered_map<const void*, std::shared_ptr<const optim::Route>> routes_;
-  std::shared_ptr<const engine::distributed::Sharding> sharding_;
-};
-
-/// The constructors of every optimizer.
-template <class OptionsType>
-class OptimizerWith : public Optimizer {
- public:
-  explicit OptimizerWith(const Parameters& params, const OptionsType& defaults = {})
-      : rankone::Optimizer({Group(params)}, defaults) {}
-  explicit OptimizerWith(const std::vector<Group>& groups, const OptionsType& defaults = {})
-      : rankone::Optimizer(groups, defaults) {}
-  explicit OptimizerWith(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                         const OptionsType& defaults = {})
-      : rankone::Optimizer(as_groups(groups), defaults) {}
+struct NormalizedSGDOptions : CommonOptions<NormalizedSGDOptions> {
+  static constexpr const char* kName = "NormalizedSGD";
+  using CommonOptions::CommonOptions;
+  RANKONE_MOMENTUM_OPTIONS
 };
 
 /// Momentum SGD whose step has a fixed length for each matrix, the length of Muon's.
@@ -133,9 +16,23 @@ struct NormalizedSGD : OptimizerWith<NormalizedSGDOptions> {
   using OptimizerWith::OptimizerWith;
 };
 
+struct LionOptions : CommonOptions<LionOptions> {
+  static constexpr const char* kName = "Lion";
+  using CommonOptions::CommonOptions;
+};
+
 /// Moves every entry of every parameter by the same amount, against the look-ahead's sign.
 struct Lion : OptimizerWith<LionOptions> {
   using OptimizerWith::OptimizerWith;
+};
+
+struct MuonOptions : CommonOptions<MuonOptions> {
+  static constexpr const char* kName = "Muon";
+  using CommonOptions::CommonOptions;
+  RANKONE_MOMENTUM_OPTIONS
+  RANKONE_NEWTON_SCHULZ_OPTIONS
+  /// "original" (or empty), "match_rms_adamw", "spectral_unclamped" or "none".
+  RANKONE_OPTION(std::optional<std::string>, adjust_lr_fn)
 };
 
 /// Steps along the look-ahead with its singular values pushed to 1.
@@ -143,9 +40,26 @@ struct Muon : OptimizerWith<MuonOptions> {
   using OptimizerWith::OptimizerWith;
 };
 
+struct SNSUOptions : CommonOptions<SNSUOptions> {
+  static constexpr const char* kName = "SNSU";
+  using CommonOptions::CommonOptions;
+  RANKONE_MOMENTUM_OPTIONS
+  RANKONE_NEWTON_SCHULZ_OPTIONS
+  RANKONE_OPTION(std::optional<std::string>, adjust_lr_fn)
+  RANKONE_OPTION(int64_t, blocks)
+};
+
 /// Muon on each of a few equal blocks of a matrix's rows.
 struct SNSU : OptimizerWith<SNSUOptions> {
   using OptimizerWith::OptimizerWith;
+};
+
+struct ROBNOptions : CommonOptions<ROBNOptions> {
+  static constexpr const char* kName = "ROBN";
+  using CommonOptions::CommonOptions;
+  RANKONE_MOMENTUM_OPTIONS
+  /// "hadamard", "gaussian" or "haar".
+  RANKONE_OPTION(std::string, basis)
 };
 
 /// Normalizes the look-ahead's rows in a random orthogonal basis, drawn anew at each step.
@@ -153,9 +67,34 @@ struct ROBN : OptimizerWith<ROBNOptions> {
   using OptimizerWith::OptimizerWith;
 };
 
+struct OAMOptions : CommonOptions<OAMOptions> {
+  static constexpr const char* kName = "OAM";
+  using CommonOptions::CommonOptions;
+  RANKONE_NEWTON_SCHULZ_OPTIONS
+  RANKONE_OPTION(double, attention_lr)
+  RANKONE_OPTION(double, attention_momentum)
+  RANKONE_OPTION(bool, bias_correction)
+  RANKONE_OPTION(int64_t, warmup_steps)
+  /// Empty: no clipping.
+  RANKONE_OPTION(std::optional<double>, max_grad_norm)
+};
+
 /// Orthogonalized gradients for attention's query and key weights, and Adam for all else.
 struct OAM : OptimizerWith<OAMOptions> {
   using OptimizerWith::OptimizerWith;
+};
+
+struct LionKOptions : CommonOptions<LionKOptions> {
+  static constexpr const char* kName = "LionK";
+  using CommonOptions::CommonOptions;
+  RANKONE_OPTION(std::optional<std::string>, adjust_lr_fn)
+
+  /// Required.
+  Self& potential(std::shared_ptr<const Potential> value) {
+    values_.potential = std::move(value);
+    return *this;
+  }
+  const std::shared_ptr<const Potential>& potential() const { return values_.potential; }
 };
 
 /// Steps against the direction that any Potential gives at the look-ahead.
@@ -164,3 +103,7 @@ struct LionK : OptimizerWith<LionKOptions> {
 };
 
 }  // namespace rankone
+
+#undef RANKONE_NEWTON_SCHULZ_OPTIONS
+#undef RANKONE_MOMENTUM_OPTIONS
+#undef RANKONE_OPTION

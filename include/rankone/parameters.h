@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <rankone/options.h>
+#include <rankone/common_options.h>
 #include <torch/ordered_dict.h>
 
 #include <initializer_list>
@@ -16,7 +16,7 @@ class Module;
 
 namespace rankone {
 
-namespace optim {
+namespace frontend {
 struct Weight;
 }
 
@@ -32,7 +32,7 @@ class Parameters {
  private:
   friend class Optimizer;
 
-  std::shared_ptr<const std::vector<optim::Weight>> weights_;
+  std::shared_ptr<const std::vector<frontend::Weight>> weights_;
 };
 
 /// Like torch::optim::OptimizerParamGroup, but it keeps the layers and names that routing reads.

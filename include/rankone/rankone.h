@@ -3,7 +3,6 @@
 #include <rankone/basis.h>
 #include <rankone/build_info.h>
 #include <rankone/optimizers.h>
-#include <rankone/options.h>
 #include <rankone/orthogonalize.h>
 #include <rankone/parameters.h>
 #include <rankone/potential.h>

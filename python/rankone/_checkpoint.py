@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from rankone import _engine, _shards
-from rankone._groups import Defaults, Group, check_rule, checked_rate
+from rankone import _engine, _groups, _shards
+from rankone._binary import _C
+from rankone._groups import Group
 from rankone._ranks import Ranks
 
 FORMAT_VERSION = 1
-
-# These say how and on what this process runs, so a checkpoint does not change them.
-_KEPT = ("params", "param_names", "fused", "capturable", "potential")
 
 
 def stamp(optimizer: str) -> Group:
@@ -36,11 +34,7 @@ def is_ours(state_dict: Mapping[str, Any]) -> bool:
 
 
 def read(
-    state_dict: Mapping[str, Any],
-    groups: Sequence[Group],
-    optimizer: str,
-    defaults: Defaults,
-    ranks: Ranks,
+    state_dict: Mapping[str, Any], groups: Sequence[Group], optimizer: str, ranks: Ranks
 ) -> tuple[list[Group], _engine.State]:
     """Checked copies of the saved groups and state, for the parameters of `groups`."""
     saved_groups, saved_state = state_dict["param_groups"], dict(state_dict["state"])
@@ -52,39 +46,32 @@ def read(
             f"the checkpoint's groups hold {saved_sizes} parameters, but this optimizer's hold "
             f"{sizes}; build it from the same module, parameters or groups as the saved one"
         )
-
-    new_groups, new_state, start = [], {}, 0
-    for group, saved in zip(groups, saved_groups, strict=True):
-        new_groups.append(_read_group(saved, group, defaults))
-        members = zip(_engine.names(group, start), group["params"], saved["params"], strict=True)
-        for name, param, key in members:
-            if entry := saved_state.pop(key, None):
-                new_state[param] = _read_state(entry, name, param, saved["rule"])
-        start += len(group["params"])
-    _engine.check(new_groups, new_state, ranks)
+    new_groups = [_upgraded(*pair, optimizer) for pair in zip(saved_groups, groups, strict=True)]
+    entries = [saved_state.pop(key, None) for saved in saved_groups for key in saved["params"]]
+    state = _read_state(entries, new_groups, ranks)
+    _engine.check(new_groups, ranks)
     # Like torch, keep what a wrapper stored beside the parameters' state.
-    return new_groups, new_state | copy.deepcopy(saved_state)
+    return new_groups, state | copy.deepcopy(saved_state)
 
 
-def fill_in_state(groups: Sequence[Group], state: _engine.State) -> None:
+def fill_in_state(groups: Sequence[Group], state: _engine.State, ranks: Ranks) -> None:
     """Zeros for trainable parameters that have had no gradient yet, which step as no state does."""
-    for group in groups:
-        for param in group["params"]:
-            if param.requires_grad and not state.get(param):
-                keys, dtype = _engine.state_keys(group["rule"]), _state_dtype(param)
-                state[param] = {key: torch.zeros_like(param, dtype=dtype) for key in keys}
-                state[param]["step"] = torch.zeros((), dtype=torch.int64, device=param.device)
+    lacking = [
+        group | {"params": [p for p in group["params"] if p.requires_grad and not state.get(p)]}
+        for group in groups
+    ]
+    engine = _engine.read(lacking, {}, ranks)
+    # Of a weight that only other ranks hold, a step count is enough.
+    state.update({param: {"step": torch.tensor(0)} for param in _engine.params_of(lacking)})
+    state.update(_engine.placed(engine.new_state(), engine, lacking))
 
 
 def with_dtype_names(state_dict: dict[str, Any]) -> dict[str, Any]:
     for group in state_dict["param_groups"]:
-        if isinstance(group.get("ns_dtype"), torch.dtype):
-            group["ns_dtype"] = str(group["ns_dtype"]).removeprefix("torch.")
+        for key in _groups.preset(group["optimizer"]).keys & group.keys():
+            if isinstance(group[key], torch.dtype):
+                group[key] = str(group[key]).removeprefix("torch.")
     return state_dict
-
-
-def _state_dtype(param: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
 
 
 def _check_stamp(saved: Group, optimizer: str) -> None:
@@ -101,43 +88,42 @@ def _check_stamp(saved: Group, optimizer: str) -> None:
         )
 
 
-def _read_group(saved: Group, current: Group, defaults: Defaults) -> Group:
-    rule = saved.get("rule")
-    check_rule(rule, defaults)
-    parts = {rule} if isinstance(rule, str) else set(saved["rule"])
-    nested = {key for part in parts for key in saved.get(part, ())}
-    required = {"lr_ratio", *defaults.shared}.union(*(defaults.rules[part] for part in parts))
-    if missing := sorted(required - saved.keys() - nested - set(_KEPT)):
-        raise ValueError(f"the checkpoint's {rule} group lacks the settings {missing}")
+def _upgraded(saved: Group, current: Group, optimizer: str) -> Group:
+    """A saved group of any format, in today's. An option that it lacks has its default."""
+    preset = _groups.preset(optimizer)
+    kept = {"params", "param_names", *preset.of_process, *preset.keys & {"potential"}}
+    group = copy.deepcopy({key: value for key, value in saved.items() if key not in kept})
+    for key in preset.keys & group.keys():
+        if key.endswith("_dtype") and isinstance(group[key], str):
+            group[key] = getattr(torch, group[key], group[key])
+    _C.check_saved(optimizer, group)
     name = getattr(current.get("potential"), "name", None)
-    if "lionk" in parts and saved.get("potential") != name:
+    if "potential" in kept and "potential" in saved and saved["potential"] != name:
         raise ValueError(
-            f"the checkpoint's potential is {saved.get('potential')}, but this optimizer's is "
-            f"{name}"
+            f"the checkpoint's potential is {saved['potential']}, but this optimizer's is {name}"
         )
-    group = copy.deepcopy({key: value for key, value in saved.items() if key not in _KEPT})
-    if isinstance(dtype := group.get("ns_dtype"), str):
-        group["ns_dtype"] = getattr(torch, dtype, dtype)
-    group["lr"] = checked_rate("the checkpoint's lr", saved["lr"])
-    return group | {key: current[key] for key in _KEPT if key in current}
+    group["lr"] = float(group["lr"])
+    return group | {key: current[key] for key in kept if key in current}
 
 
-def _read_state(entry: Mapping[str, Any], name: str, param: torch.Tensor, rule: Any) -> Group:
-    keys = _engine.state_keys(rule)
-    if missing := [key for key in ("step", *keys) if entry.get(key) is None]:
-        raise ValueError(f"the checkpoint's state of {name} lacks {missing}; it has {list(entry)}")
-    state = copy.deepcopy({key: entry[key] for key in entry.keys() - {"step", *keys}})
-    steps = torch.as_tensor(entry["step"])
-    if steps.numel() != 1 or not steps >= 0:
-        raise ValueError(f"the checkpoint's step of {name} must be a count, but is {entry['step']}")
-    state["step"] = steps.reshape(()).to(param.device, torch.int64, copy=True)
-    dtype = _state_dtype(param)
-    for key in keys:
-        value = entry[key]
-        if not isinstance(value, torch.Tensor) or value.shape != param.shape:
-            found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+def _read_state(entries: Sequence[Any], groups: Sequence[Group], ranks: Ranks) -> _engine.State:
+    declared = _engine.read(groups, {}, ranks).declared()
+    ours, state = {}, {}
+    weights = zip(_engine.all_names(groups), _engine.params_of(groups), entries, strict=True)
+    for index, (name, param, entry) in enumerate(weights):
+        if not entry:
+            continue
+        keys = declared.get(index, {})
+        if missing := [key for key in keys if entry.get(key) is None]:
             raise ValueError(
-                f"{name} has shape {tuple(param.shape)}, but the checkpoint's {key} is {found}"
+                f"the checkpoint's state of {name} lacks {missing}; it has {list(entry)}"
             )
-        state[key] = _shards.copy_state(name, param, value.detach(), dtype)
+        state[param] = copy.deepcopy({key: entry[key] for key in entry if key not in keys})
+        ours[param] = {
+            key: _shards.part_of(name, param, key, entry[key], keys[key]) for key in keys
+        }
+        ours[param]["step"] = torch.as_tensor(entry["step"])
+    engine = _engine.read(groups, ours, ranks)
+    for param, entry in _engine.placed(engine.load_state(), engine, groups).items():
+        state[param].update(entry)
     return state

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rankone._groups import preset
 from rankone._optimizer import Optimizer, Options, Params
 from rankone._presets import _arguments
 from rankone.potentials import Potential
@@ -30,16 +31,17 @@ class LionK(Optimizer):
     """
 
     _name = "LionK"
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
         potential: Potential,
-        lr: float | torch.Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0.0,
+        lr: float | torch.Tensor = _default["lr"],
+        betas: tuple[float, float] = _default["betas"],
+        weight_decay: float = _default["weight_decay"],
         *,
-        adjust_lr_fn: str | None = "none",
+        adjust_lr_fn: str | None = _default["adjust_lr_fn"],
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:

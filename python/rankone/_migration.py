@@ -8,6 +8,7 @@ from rankone import _engine
 from rankone._groups import Group, plain
 
 _SOURCES = {"muon": "torch.optim.Muon", "adamw": "torch.optim.AdamW", "lion": "lion-pytorch"}
+_STATE = {"muon": {"momentum_buffer"}, "adamw": {"exp_avg", "exp_avg_sq"}, "lion": {"exp_avg"}}
 _DROPPED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _DROPPED |= {"amsgrad", "decoupled_weight_decay"}
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # with those that torch's schedulers add
@@ -31,7 +32,10 @@ def merge(state_dicts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def convert(
-    state_dict: Mapping[str, Any], groups: Sequence[Group], order: Sequence[int], optimizer: str
+    state_dict: Mapping[str, Any],
+    groups: Sequence[Group],
+    order: Sequence[tuple[int, int]],
+    optimizer: str,
 ) -> dict[str, Any]:
     """Our form of a foreign state dict. `order` ranks the parameters as the user listed them."""
     saved_by_rule = _saved_by_rule(state_dict)
@@ -124,7 +128,7 @@ def _settings(group: Group, sources: list[Group]) -> Group:
 
 
 def _state(entry: Mapping[str, Any], rule: str, name: str) -> dict[str, Any]:
-    if entry.keys() - {"step"} != set(_engine.state_keys(rule)):
+    if entry.keys() - {"step"} != _STATE[rule]:
         raise ValueError(
             f"the checkpoint's state of {name}, {list(entry)}, is not {_SOURCES[rule]}'s"
         )

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar, overload
+from typing import Any, ClassVar, TypedDict, TypeVar, overload
 
 import torch
 
-from rankone import _checkpoint, _engine, _groups, _migration, _routing, _shards
-from rankone._groups import CapturableGroup, Defaults, Group
+from rankone import _checkpoint, _engine, _groups, _migration, _shards
+from rankone._groups import CapturableGroup, Group, Placement
 from rankone._ranks import Ranks, StepCounts
 from rankone._routing import Routing, RoutingEntry
 
@@ -18,6 +18,7 @@ Params = (
     | Iterable[dict[str, Any]]
 )
 _Loss = TypeVar("_Loss")
+_NO_GROUP: Group = {"params": []}
 
 
 class Options(TypedDict, total=False):
@@ -31,93 +32,52 @@ class Options(TypedDict, total=False):
     process_group: "torch.distributed.ProcessGroup | None"
 
 
-GROUP_OPTIONS: Options = {
-    "maximize": False,
-    "fused": None,
-    "capturable": False,
-    "seed": 0,
-    "stochastic_rounding": None,
-}
-_ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
-
-
-class _Placement(NamedTuple):
-    """How routing placed one parameter."""
-
-    rule: _routing.Rule
-    reason: str
-    order: int  # its rank as the user listed the parameters
-
-
 class Optimizer(torch.optim.Optimizer):
     """Routes parameters into groups, owns their state, and has the engine step them."""
 
     _name: ClassVar[str]  # stored in checkpoints; in lower case, the optimizer's own rule
-    _router = staticmethod(_routing.route_hidden)
 
     def __init__(self, params: Params, options: Options, **settings: Any) -> None:
         self._ranks = Ranks(options.pop("process_group", None))
-        if unknown := sorted(options.keys() - GROUP_OPTIONS.keys()):
+        preset = _groups.preset(self._name)
+        if unknown := sorted(options.keys() - preset.defaults.keys()):
             key = unknown[0]
-            is_adamws = key in _ADAMW_SETTINGS and "adamw" in settings
+            is_adamws = key in ("betas", "eps") and "adamw" in settings
             remedy = f"; to set AdamW's, pass adamw={{{key!r}: ...}}" if is_adamws else ""
             raise TypeError(f"{self._name}() got an unexpected keyword argument {key!r}{remedy}")
         groups = _as_groups(params)
-        self._placements: list[_Placement] = []
+        self._placements: list[Placement] = []
+        self._given_groups = 0
         # Only on request, as in torch: Lightning refuses to clip the gradients of such optimizers.
         self._step_supports_amp_scaling = bool(options.get("fused") or options.get("capturable"))
         # torch would add the groups one by one, but what routing adds belongs after all of them.
-        super().__init__([{"params": []}], _groups.plain({**settings, **GROUP_OPTIONS, **options}))
-        self.param_groups.clear()
-        # An empty group of each rule has its settings checked, even if no parameter gets it.
-        self._add_groups([{"params": [], "rule": self._rule_defaults().adam_rule}])
-        self.param_groups.clear()
+        super().__init__([_NO_GROUP], _groups.plain({**preset.defaults, **settings, **options}))
         for doubt in self._add_groups(groups):
             warnings.warn(f"rankone.{self._name} {doubt}", stacklevel=3)
 
-    def _rule_defaults(self) -> Defaults:
-        own = {key: value for key, value in self.defaults.items() if key != "differentiable"}
-        shared = {key: own.pop(key) for key in GROUP_OPTIONS}
-        overrides = _groups.checked_overrides("adamw", own.pop("adamw"), _ADAMW_SETTINGS)
-        own["lr"] = _groups.checked_rate("lr", own["lr"])
-        adamw = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": own["weight_decay"]}
-        adamw |= {"lr": min(own["lr"], 1e-3), **overrides}
-        rules = {self._name.lower(): own, "adamw": adamw}
-        return Defaults(self.defaults["lr"], shared, rules, overrides.get("weight_decay", 0.0))
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Route a group's parameters, and append one group for each rule and layout in it."""
-        for doubt in self._add_groups([param_group], is_whole_optimizer=False):
+        for doubt in [] if param_group is _NO_GROUP else self._add_groups([param_group]):
             warnings.warn(f"rankone.{self._name} {doubt}", stacklevel=2)
 
-    def _add_groups(self, groups: Sequence[Any], is_whole_optimizer: bool = True) -> list[str]:
-        defaults = self._rule_defaults()
-        leading, added, routes = [], [], []
-        for group in groups:
-            given = _groups.read_user_group(group, defaults)
-            group_routes = _routing.route_group(given, defaults.own_rule, self._router)
-            first, *others = _groups.make_groups(given, group_routes, defaults)
-            leading.append(first)
-            added += others
-            routes += group_routes
-        made = leading + added
-        new_groups = [group for group, _ in made]
-        _check_disjoint(self.param_groups + new_groups)
-        _engine.check_agreement(self.param_groups + new_groups, self._ranks)
-        _engine.check(self.param_groups + new_groups, {}, self._ranks)
-
-        for group in new_groups:
+    def _add_groups(self, groups: Sequence[Any]) -> list[str]:
+        given = [_groups.read_given(group, self._name) for group in groups]
+        added, placements, doubts = _groups.complete(
+            given, self._name, self.defaults, self._given_groups
+        )
+        for group in added:
             group.update(_checkpoint.stamp(self._name))
+        _check_disjoint(self.param_groups + added)
+        self._ranks.check_agreement(_engine.pack(self.param_groups + added, {}))
+        _engine.check(self.param_groups + added, self._ranks)
+
+        for group in added:
             if isinstance(group, CapturableGroup):
                 group.place_lr()
-        order = {route.weight: rank for rank, route in enumerate(routes, len(self._placements))}
-        self._placements += [
-            _Placement(route.rule, route.reason, order[route.weight])
-            for _, members in made
-            for route in members
-        ]
-        self.param_groups.extend(new_groups)
-        return list(_routing.doubts(routes, defaults.own_rule, is_whole_optimizer))
+        self._placements += placements
+        self._given_groups += len(given)
+        self.param_groups.extend(added)
+        return doubts
 
     def routing(self) -> Routing:
         """Each parameter's name, shape and rule, and why it got that rule."""
@@ -132,12 +92,12 @@ class Optimizer(torch.optim.Optimizer):
         """What this rank sent and computed in the last step that it shared with other ranks."""
         return self._ranks.counts()
 
-    def _current_placements(self) -> list[_Placement]:
+    def _current_placements(self) -> list[Placement]:
         count = sum(len(group["params"]) for group in self.param_groups)
         if count == len(self._placements):
             return self._placements
         # Someone has edited `param_groups` directly.
-        return [_Placement("", "", index) for index in range(count)]
+        return [Placement("", "", (0, index)) for index in range(count)]
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -170,14 +130,14 @@ class Optimizer(torch.optim.Optimizer):
     def _find_late_shards(self) -> None:
         """Accelerate shards a model after its optimizer is built, and swaps the shards in."""
         if not self.state and not self._ranks.shares:
-            _engine.check_agreement(self.param_groups, self._ranks)
+            self._ranks.check_agreement(_engine.pack(self.param_groups, {}))
 
     def state_dict(self) -> dict[str, Any]:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return super().state_dict()
         # torch.distributed.checkpoint needs state for every trainable parameter, and no dtypes.
         if self.state:
-            _checkpoint.fill_in_state(self.param_groups, self.state)
+            _checkpoint.fill_in_state(self.param_groups, self.state, self._ranks)
         return _checkpoint.with_dtype_names(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -192,9 +152,7 @@ class Optimizer(torch.optim.Optimizer):
             order = [placement.order for placement in self._current_placements()]
             state_dict = _migration.convert(state_dict, self.param_groups, order, self._name)
         self._find_late_shards()
-        groups, state = _checkpoint.read(
-            state_dict, self.param_groups, self._name, self._rule_defaults(), self._ranks
-        )
+        groups, state = _checkpoint.read(state_dict, self.param_groups, self._name, self._ranks)
 
         self.state.clear()
         self.state.update(state)
@@ -209,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         self.load_state_dict(_migration.merge(state_dicts))
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("_placements", "_ranks", "_step_supports_amp_scaling")
+        ours = ("_placements", "_given_groups", "_ranks", "_step_supports_amp_scaling")
         return super().__getstate__() | {name: getattr(self, name) for name in ours}
 
 
@@ -232,8 +190,7 @@ def _as_groups(params: Any) -> list[Any]:
 
 def _check_disjoint(groups: Sequence[Group]) -> None:
     seen: dict[torch.Tensor, str] = {}
-    params = (param for group in groups for param in group["params"])
-    for name, param in zip(_engine.all_names(groups), params, strict=True):
+    for name, param in zip(_engine.all_names(groups), _engine.params_of(groups), strict=True):
         if param in seen:
             raise ValueError(f"{seen[param]} appears in more than one parameter group")
         seen[param] = name
@@ -245,7 +202,7 @@ def _is_allocation_step(groups: Sequence[Group], ranks: Ranks) -> bool:
     # Its zero is on the host; reading any other would wait for the device.
     if not all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates):
         return False
-    grads = (_shards.local(param.grad) for group in groups for param in group["params"])
+    grads = (_shards.local(param.grad) for param in _engine.params_of(groups))
     return not ranks.anywhere(any(g.is_sparse or g.any() for g in grads if g is not None))
 
 

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankone import _routing
 from rankone._functions import Coefficients
-from rankone._groups import Defaults, checked_rate
-from rankone._optimizer import GROUP_OPTIONS, Optimizer, Options, Params
+from rankone._groups import preset
+from rankone._optimizer import Optimizer, Options, Params
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,15 +36,16 @@ class NormalizedSGD(Optimizer):
     """
 
     _name = "NormalizedSGD"
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
-        lr: float | torch.Tensor = 1e-3,
-        weight_decay: float = 0.0,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        eps: float = 1e-15,
+        lr: float | torch.Tensor = _default["lr"],
+        weight_decay: float = _default["weight_decay"],
+        momentum: float = _default["momentum"],
+        nesterov: bool = _default["nesterov"],
+        eps: float = _default["eps"],
         *,
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
@@ -67,14 +67,14 @@ class Lion(Optimizer):
     """
 
     _name = "Lion"
-    _router = staticmethod(_routing.route_all)
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
-        lr: float | torch.Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0.0,
+        lr: float | torch.Tensor = _default["lr"],
+        betas: tuple[float, float] = _default["betas"],
+        weight_decay: float = _default["weight_decay"],
         *,
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
@@ -97,20 +97,21 @@ class Muon(Optimizer):
     """
 
     _name = "Muon"
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
-        lr: float | torch.Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: Coefficients = "jordan",
-        eps: float = 1e-15,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
+        lr: float | torch.Tensor = _default["lr"],
+        weight_decay: float = _default["weight_decay"],
+        momentum: float = _default["momentum"],
+        nesterov: bool = _default["nesterov"],
+        ns_coefficients: Coefficients = _default["ns_coefficients"],
+        eps: float = _default["eps"],
+        ns_steps: int = _default["ns_steps"],
+        adjust_lr_fn: str | None = _default["adjust_lr_fn"],
         *,
-        ns_dtype: torch.dtype | None = None,
+        ns_dtype: torch.dtype | None = _default["ns_dtype"],
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -131,21 +132,22 @@ class SNSU(Optimizer):
     """
 
     _name = "SNSU"
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
-        lr: float | torch.Tensor = 3e-3,
-        weight_decay: float = 0.07,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: Coefficients = "jordan",
-        eps: float = 1e-15,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
+        lr: float | torch.Tensor = _default["lr"],
+        weight_decay: float = _default["weight_decay"],
+        momentum: float = _default["momentum"],
+        nesterov: bool = _default["nesterov"],
+        ns_coefficients: Coefficients = _default["ns_coefficients"],
+        eps: float = _default["eps"],
+        ns_steps: int = _default["ns_steps"],
+        adjust_lr_fn: str | None = _default["adjust_lr_fn"],
         *,
-        blocks: int = 2,
-        ns_dtype: torch.dtype | None = None,
+        blocks: int = _default["blocks"],
+        ns_dtype: torch.dtype | None = _default["ns_dtype"],
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -167,17 +169,18 @@ class ROBN(Optimizer):
     """
 
     _name = "ROBN"
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
-        lr: float | torch.Tensor = 1.5e-3,
-        weight_decay: float = 0.07,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        eps: float = 1e-8,
+        lr: float | torch.Tensor = _default["lr"],
+        weight_decay: float = _default["weight_decay"],
+        momentum: float = _default["momentum"],
+        nesterov: bool = _default["nesterov"],
+        eps: float = _default["eps"],
         *,
-        basis: str = "hadamard",
+        basis: str = _default["basis"],
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -201,40 +204,27 @@ class OAM(Optimizer):
     """
 
     _name = "OAM"
-    _router = staticmethod(_routing.route_attention)
+    _default = preset(_name).defaults
 
     def __init__(
         self,
         params: Params,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.1,
+        lr: float | torch.Tensor = _default["lr"],
+        betas: tuple[float, float] = _default["betas"],
+        eps: float = _default["eps"],
+        weight_decay: float = _default["weight_decay"],
         *,
-        attention_lr: float = 0.015,
-        attention_momentum: float = 0.0,
-        ns_steps: int = 3,
-        ns_coefficients: Coefficients = "jordan",
-        ns_dtype: torch.dtype | None = None,
-        warmup_steps: int = 1000,
-        max_grad_norm: float | None = 2.0,
-        bias_correction: bool = False,
+        attention_lr: float = _default["attention_lr"],
+        attention_momentum: float = _default["attention_momentum"],
+        ns_steps: int = _default["ns_steps"],
+        ns_coefficients: Coefficients = _default["ns_coefficients"],
+        ns_dtype: torch.dtype | None = _default["ns_dtype"],
+        warmup_steps: int = _default["warmup_steps"],
+        max_grad_norm: float | None = _default["max_grad_norm"],
+        bias_correction: bool = _default["bias_correction"],
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, options, **_arguments(locals()))
-
-    def _rule_defaults(self) -> Defaults:
-        def pick(*keys: str) -> dict[str, Any]:
-            return {key: self.defaults[key] for key in keys}
-
-        attention = pick("attention_momentum", "ns_steps", "ns_coefficients", "ns_dtype")
-        attention["lr"] = checked_rate("attention_lr", self.defaults["attention_lr"])
-        attention["weight_decay"] = 0.0
-        adam = pick("eps", "weight_decay", "bias_correction")
-        adam["lr"] = checked_rate("lr", self.defaults["lr"])
-        # torch's cyclic schedulers expect betas in every group.
-        shared = pick(*GROUP_OPTIONS, "betas", "warmup_steps", "max_grad_norm")
-        return Defaults(self.defaults["lr"], shared, {"attention": attention, "adam": adam})
 
 
 def _arguments(scope: Mapping[str, Any]) -> dict[str, Any]:

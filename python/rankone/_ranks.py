@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,12 +11,11 @@ import torch.distributed as dist
 
 from rankone import _shards
 from rankone._binary import _C
-from rankone.potentials import Potential
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from rankone._C import _Group, _Slot
+    from rankone._C import _Group, _Weight
 
 # By default group, so that they go when it is destroyed.
 _SUBGROUPS: weakref.WeakKeyDictionary[Any, dict[frozenset[int], Any]] = weakref.WeakKeyDictionary()
@@ -62,16 +61,17 @@ class Ranks:
 
     def check_agreement(self, groups: Sequence[_Group]) -> None:
         """A collective: all ranks raise unless they have the same parameters and settings."""
-        self.shares |= any(_shards.is_dtensor(slot[2]) for *_, slots in groups for slot in slots)
+        self.shares |= any(_shards.is_dtensor(each[2]) for _, weights in groups for each in weights)
         facts: dict[_Link, tuple[torch.device, list[str]]] = {}
-        for position, (settings, _, slots) in enumerate(groups if self.shares else ()):
+        for position, (settings, weights) in enumerate(groups if self.shares else ()):
             described = set()
-            for name, index, param, *_ in slots:
+            for name, index, param, *_ in weights:
                 if link := self._link_of(param):
                     _, found = facts.setdefault(link, (param.device, []))
                     found.append(_describe_parameter(name, index, param))
                     if link not in described:
-                        found += _describe_settings(settings, position)
+                        lines = _C.describe(settings["optimizer"], settings).splitlines()
+                        found += [f"{line} in group {position}" for line in lines]
                         described.add(link)
         for link, (device, found) in facts.items():
             link.ranks.check_agreement(device, found)
@@ -80,7 +80,7 @@ class Ranks:
         """The groups with this rank's shards in place of DTensors, and with their shardings."""
         if not self.shares:
             return groups
-        return [(settings, rules, list(self._local(slots))) for settings, rules, slots in groups]
+        return [(settings, list(self._local(weights))) for settings, weights in groups]
 
     def anywhere(self, is_true_here: bool) -> bool:
         """A collective: whether it is true on any rank that holds other shards."""
@@ -94,15 +94,15 @@ class Ranks:
         each = (link.ranks.counts() for link in self._links.values())
         return StepCounts(*map(sum, zip(*each, strict=True)))
 
-    def _local(self, slots: Sequence[_Slot]) -> Iterator[_Slot]:
-        for name, index, param, *state in slots:
+    def _local(self, weights: Sequence[_Weight]) -> Iterator[_Weight]:
+        for name, index, param, state, *_ in weights:
             if _is_elsewhere(param):
                 continue
             if param not in self._shardings:
                 self._shardings[param] = self._sharding_of(name, param)
-            weight, step, momentum, second_moment = map(_shards.local, (param, *state))
-            grad, sharding = _shards.local_grad(param), self._shardings[param]
-            yield name, index, weight, step, momentum, second_moment, grad, sharding
+            shards = state and {key: _shards.local(value) for key, value in state.items()}
+            grad = _shards.local_grad(param)
+            yield name, index, _shards.local(param), shards, grad, self._shardings[param]
 
     def _sharding_of(self, name: str, param: torch.Tensor) -> _C.Sharding | None:
         link = self._link_of(param)
@@ -159,16 +159,3 @@ def _describe_parameter(name: str, index: int, param: torch.Tensor) -> str:
     if _shards.is_dtensor(param):
         text += f", placed {param.placements} on ranks {param.device_mesh.mesh.tolist()}"
     return text
-
-
-def _describe_settings(settings: Mapping[str, Any], position: int) -> list[str]:
-    keys = sorted(settings.keys() - {"params", "param_names"}, key=str)
-    return [f"{key}={_describe(settings[key])} in group {position}" for key in keys]
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        value = value.item()
-    text = value.name if isinstance(value, Potential) else repr(value)
-    # An object's address is its own in every process.
-    return type(value).__name__ if " at 0x" in text else text

@@ -55,16 +55,24 @@ def like(param: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     return state
 
 
-def copy_state(name: str, param: torch.Tensor, saved: torch.Tensor, dtype: torch.dtype) -> Any:
-    """A copy of saved state that is placed as `param` is. Either of them may be a DTensor."""
-    state = torch.empty_like(param, dtype=dtype)
-    if is_dtensor(param) and not is_dtensor(saved):
-        box = boxes(name, param)[torch.distributed.get_rank()]
-        local(state).copy_(saved[tuple(slice(first, first + count) for first, count in box)])
-        return state
-    return state.copy_(
-        saved.full_tensor() if is_dtensor(saved) and not is_dtensor(param) else saved
-    )
+def part_of(name: str, param: torch.Tensor, key: str, saved: Any, is_sharded: bool) -> Any:
+    """What this rank needs of a checkpoint's tensor. Either it or `param` may be a DTensor."""
+    if not (is_sharded and is_dtensor(param) and isinstance(saved, torch.Tensor)):
+        return saved.full_tensor() if is_dtensor(saved) else saved
+    cut = [dim for dim, ways in enumerate(_cuts(name, param)[: saved.ndim]) if ways]
+    if any(saved.shape[dim] != param.shape[dim] for dim in cut):
+        raise ValueError(
+            f"{name} has shape {tuple(param.shape)}, but the checkpoint's {key} has shape "
+            f"{tuple(saved.shape)}"
+        )
+    if is_dtensor(saved):
+        if (saved.device_mesh, saved.placements) == (param.device_mesh, param.placements):
+            return local(saved)
+        saved = saved.full_tensor()
+    box = boxes(name, param)[torch.distributed.get_rank()]
+    for dim in cut:
+        saved = saved.narrow(dim, *box[dim])
+    return saved
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:

@@ -2,150 +2,224 @@
 
 #include <pybind11/stl.h>
 #include <rankone/potentials.h>
-#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "presets/groups.h"
 
 namespace rankone::bindings {
 namespace {
 
-[[noreturn]] void refuse(const char* key, const char* expected, py::handle value) {
-  throw py::type_error(
-      c10::str(key, " must be ", expected, ", but got ", std::string(py::repr(value))));
-}
+using presets::Kind;
+using presets::Preset;
+using presets::Settings;
 
-/// The value under `key`, or a null handle if it is missing.
-py::handle find(const py::dict& settings, const char* key) {
-  return PyDict_GetItemString(settings.ptr(), key);
-}
-
-/// The same, with None counted as missing.
-py::handle find_given(const py::dict& settings, const char* key) {
-  const py::handle value = find(settings, key);
-  return value && !value.is_none() ? value : py::handle();
+std::string complaint(std::string_view key, std::string_view expected, py::handle value) {
+  return c10::str(key, " must be ", expected, ", but got ", std::string(py::repr(value)));
 }
 
 template <class T>
-void convert(py::handle value, const char* key, const char* expected, T& out) {
-  if (!value) return;
-  try {
-    out = py::cast<T>(value);
-  } catch (const py::cast_error&) {
-    refuse(key, expected, value);
+T convert(py::handle value, std::string_view key, const char* expected) {
+  py::detail::make_caster<T> caster;
+  if (!caster.load(value, /*convert=*/true)) throw py::type_error(complaint(key, expected, value));
+  return py::detail::cast_op<T>(std::move(caster));
+}
+
+c10::IValue coefficients_from(py::handle value, std::string_view key) {
+  const auto given = convert<std::variant<Quintic, NewtonSchulzCoefficients>>(
+      value, key, "a name, a triple or a list of triples");
+  if (const auto* one = std::get_if<0>(&given)) return std::vector(one->begin(), one->end());
+  Settings holder("");
+  holder.set("", std::get<1>(given));
+  return holder.find("");
+}
+
+c10::IValue value_from(py::handle value, std::string_view key, Kind kind) {
+  using enum Kind;
+  if (value.is_none() && kind == Sizes) return std::vector<int64_t>();
+  if (value.is_none() && kind == Rules) return presets::Rules();
+  switch (kind) {
+    case Rate:
+    case Fraction:
+      return convert<double>(value, key, "a number or a one-element tensor");
+    case Betas:
+      return convert<std::tuple<double, double>>(value, key, "a pair of numbers");
+    case Limit:
+      return convert<std::optional<double>>(value, key, "a number or None");
+    case Count:
+      return convert<int64_t>(value, key, "a 64-bit integer");
+    case Flag:
+      return convert<bool>(value, key, "a bool");
+    case OptionalFlag:
+      return convert<std::optional<bool>>(value, key, "a bool or None");
+    case Name:
+      return convert<std::string>(value, key, "a name");
+    case OptionalName:
+      return convert<std::optional<std::string>>(value, key, "a name or None");
+    case OptionalDtype:
+      return convert<std::optional<at::ScalarType>>(value, key, "a torch.dtype or None");
+    case Coefficients:
+      return coefficients_from(value, key);
+    case Sizes:
+      return convert<std::vector<int64_t>>(value, key, "a sequence of integers");
+    case Rules:
+      break;
   }
+  if (py::isinstance<py::str>(value)) return presets::Rules{py::cast<std::string>(value)};
+  const auto rules = convert<presets::Rules>(value, key, "a name, or one a part");
+  if (rules.empty()) throw py::value_error(complaint(key, "a name, or one a part", value));
+  return rules;
 }
 
-template <class T>
-void read(const py::dict& settings, const char* key, const char* expected, T& out) {
-  convert(find(settings, key), key, expected, out);
+py::object to_python(const c10::IValue& value, Kind kind) {
+  if (value.isNone()) return py::none();
+  if (kind == Kind::OptionalDtype) return py::cast(value.toScalarType());
+  if (value.isBool()) return py::cast(value.toBool());
+  if (value.isInt()) return py::cast(value.toInt());
+  if (value.isDouble()) return py::cast(value.toDouble());
+  if (value.isString()) return py::cast(value.toStringRef());
+  py::list items;
+  for (const auto& item :
+       value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef()) {
+    items.append(to_python(item, kind));
+  }
+  if (kind == Kind::Rules && items.size() == 1) return items[0];
+  return py::tuple(items);
 }
 
-void read_coefficients(const py::dict& settings, NewtonSchulzCoefficients& out) {
-  std::variant<std::string, Quintic, std::vector<Quintic>> given = "jordan";
-  read(settings, "ns_coefficients", "a name, a triple or a list of triples", given);
-  std::visit(
-      [&]<class T>(const T& value) {
-        if constexpr (std::is_same_v<T, Quintic>) {
-          out = std::vector<Quintic>{value};
-        } else {
-          out = value;
-        }
-      },
-      given);
+py::dict to_python(const presets::Values& values, const Preset& preset) {
+  py::dict result;
+  for (const auto& [key, value] : values)
+    result[key.c_str()] = to_python(value, preset.all.at(key).kind);
+  return result;
 }
 
-std::optional<at::ScalarType> read_dtype(const py::dict& settings) {
-  const py::handle value = find_given(settings, "ns_dtype");
-  if (!value) return std::nullopt;
-  if (!THPDtype_Check(value.ptr())) refuse("ns_dtype", "a torch.dtype or None", value);
-  return py::cast<at::ScalarType>(value);
+std::string_view key_of(py::handle key) {
+  return py::isinstance<py::str>(key) ? py::cast<std::string_view>(key) : "";
 }
 
-std::shared_ptr<const Potential> potential_in(const py::dict& settings) {
-  const py::handle value = find_given(settings, "potential");
-  if (!value) return nullptr;
+presets::Values adam_values_from(py::handle nested, const Preset& preset) {
+  const auto refuse = [&] {
+    std::string keys = "a dict of some of lr";
+    for (const auto& [key, option] : preset.adam.options) keys += ", " + key;
+    return py::value_error(complaint(preset.adam.name, keys, nested));
+  };
+  if (!py::isinstance<py::dict>(nested)) throw refuse();
+  presets::Values values;
+  for (const auto [handle, value] : py::cast<py::dict>(nested)) {
+    const std::string key(key_of(handle));
+    if (key != "lr" && key != "lr_ratio" && !preset.adam.options.contains(key)) throw refuse();
+    values[key] = value_from(value, preset.adam.name + "'s " + key, preset.all.at(key).kind);
+  }
+  return values;
+}
+
+std::shared_ptr<const Potential> potential_from(py::handle value) {
   if (py::isinstance<py::type>(value) || !py::hasattr(value, "_for_engine")) {
-    refuse("potential", "an instance of rankone.potentials.Potential", value);
+    throw py::type_error(
+        complaint("potential", "an instance of rankone.potentials.Potential", value));
   }
   return py::cast<std::shared_ptr<Potential>>(value.attr("_for_engine")());
 }
 
-optim::RuleSettings read_rule(const py::dict& settings) {
-  optim::RuleSettings rule;
-  read(settings, "rule", "a name", rule.rule);
-  read(settings, "lr_ratio", "a number", rule.lr_ratio);
-  read(settings, "weight_decay", "a number", rule.weight_decay);
-  read(settings, "momentum", "a number", rule.momentum);
-  read(settings, "nesterov", "a bool", rule.nesterov);
-  read(settings, "betas", "a pair of numbers", rule.betas);
-  read(settings, "eps", "a number", rule.eps);
-  read(settings, "ns_steps", "an integer", rule.ns_steps);
-  read_coefficients(settings, rule.ns_coefficients);
-  rule.ns_dtype = read_dtype(settings);
-  read(settings, "adjust_lr_fn", "a name or None", rule.adjust_lr_fn);
-  read(settings, "blocks", "an integer", rule.blocks);
-  read(settings, "basis", "a name", rule.basis);
-  read(settings, "attention_momentum", "a number", rule.attention_momentum);
-  read(settings, "bias_correction", "a bool", rule.bias_correction);
-  if (rule.rule == "lionk") rule.potential = potential_in(settings);
-  return rule;
+py::tuple complete_groups(const std::string& optimizer, const py::dict& own,
+                          std::vector<std::pair<std::vector<routing::Facts>, py::dict>> groups,
+                          bool is_whole_optimizer) {
+  const Preset& preset = presets::preset_named(optimizer);
+  Settings defaults = read_settings(optimizer, own);
+  std::swap(defaults.adamw, defaults.adam_part);
+  presets::check_defaults(defaults);
+  std::vector<presets::GivenGroup> given;
+  given.reserve(groups.size());
+  for (auto& [facts, values] : groups)
+    given.push_back({std::move(facts), read_settings(optimizer, values)});
+  const auto made =
+      presets::complete_groups(given, defaults, is_whole_optimizer, routing::Language::Python);
+
+  py::list complete;
+  for (const auto& [source, settings, routed] : made.groups) {
+    const py::dict values = to_python(settings.given, preset);
+    if (!settings.adam_part.empty())
+      values[preset.adam.name.c_str()] = to_python(settings.adam_part, preset);
+    if (settings.potential)
+      values["potential"] = groups[source].second.attr("get")("potential", own["potential"]);
+    py::list members;
+    for (const auto& member : routed.members)
+      members.append(py::make_tuple(member.position, member.reason));
+    complete.append(py::make_tuple(source, values, members));
+  }
+  return py::make_tuple(complete, made.doubts);
+}
+
+py::dict describe_preset(std::string_view optimizer) {
+  using namespace py::literals;
+  const Preset& preset = presets::preset_named(optimizer);
+  const py::dict defaults;
+  py::set keys;
+  py::set of_process;
+  for (const auto& [key, option] : preset.all) {
+    if (preset.arguments.contains(key))
+      defaults[key.c_str()] = to_python(option.fallback, option.kind);
+    if (option.is_of_process) of_process.add(key);
+    keys.add(key);
+  }
+  keys.add(preset.adam.name);
+  if (preset.own.takes_potential) keys.add("potential");
+  return py::dict("defaults"_a = defaults, "keys"_a = keys, "of_process"_a = of_process);
 }
 
 }  // namespace
 
-NewtonSchulzOptions read_newton_schulz(const py::dict& settings) {
-  NewtonSchulzOptions options;
-  read(settings, "ns_steps", "an integer", options.steps);
-  read_coefficients(settings, options.coefficients);
-  read(settings, "eps", "a number", options.eps);
-  options.dtype = read_dtype(settings);
-  convert(find_given(settings, "fused"), "fused", "a bool or None", options.fused);
-  return options;
+Settings read_settings(std::string_view optimizer, const py::dict& values, at::Tensor* device_lr) {
+  const Preset& preset = presets::preset_named(optimizer);
+  Settings settings(optimizer);
+  for (const auto [handle, value] : values) {
+    const std::string_view key = key_of(handle);
+    if (device_lr != nullptr && key == "lr" && THPVariable_Check(value.ptr())) {
+      const auto lr = py::cast<at::Tensor>(value);
+      if (!lr.is_cpu() && lr.numel() == 1) *device_lr = lr;
+      if (device_lr->defined()) continue;
+    }
+    if (const auto option = preset.all.find(key); option != preset.all.end()) {
+      settings.given.emplace(key, value_from(value, key, option->second.kind));
+    } else if (key == preset.adam.name && !value.is_none()) {
+      settings.adam_part = adam_values_from(value, preset);
+    } else if (key == "potential" && preset.own.takes_potential && !value.is_none()) {
+      settings.potential = potential_from(value);
+    }
+  }
+  return settings;
 }
 
-std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict& settings) {
+NewtonSchulzOptions read_newton_schulz(const py::dict& values) {
+  return presets::newton_schulz_of(read_settings("Muon", values));
+}
+
+std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict& values) {
   using namespace potentials;
-  const optim::RuleSettings given = read_rule(settings);
-  if (kind == "Frobenius") return std::make_shared<Frobenius>(given.eps);
   if (kind == "L1") return std::make_shared<L1>();
-  if (kind == "Nuclear") return std::make_shared<Nuclear>(read_newton_schulz(settings));
+  if (kind == "Nuclear") return std::make_shared<Nuclear>(read_newton_schulz(values));
   if (kind == "SplitNuclear") {
-    return std::make_shared<SplitNuclear>(given.blocks, read_newton_schulz(settings));
+    const auto blocks = read_settings("SNSU", values).get<int64_t>("blocks");
+    return std::make_shared<SplitNuclear>(blocks, read_newton_schulz(values));
   }
-  int64_t seed = 0;
-  read(settings, "seed", "a 64-bit integer", seed);
-  const Basis basis = basis_from_name(given.basis);
-  if (kind == "RowNorm") return std::make_shared<RowNorm>(basis, seed, given.eps);
+  const Settings given = read_settings("ROBN", values);
+  if (kind == "Frobenius") return std::make_shared<Frobenius>(given.get<double>("eps"));
+  const Basis basis = basis_from_name(given.get<std::string>("basis"));
+  const auto seed = given.get<int64_t>("seed");
+  if (kind == "RowNorm") return std::make_shared<RowNorm>(basis, seed, given.get<double>("eps"));
   TORCH_INTERNAL_ASSERT(kind == "RotatedL1");
   return std::make_shared<RotatedL1>(basis, seed);
 }
 
-engine::Group read_group(const py::dict& settings, const py::sequence& rules) {
-  optim::GroupSettings group;
-  for (const py::handle rule : rules) group.rules.push_back(read_rule(py::cast<py::dict>(rule)));
-
-  at::Tensor device_lr;
-  const py::handle lr = find(settings, "lr");
-  if (py::detail::make_caster<at::Tensor> tensor; lr && tensor.load(lr, false)) device_lr = tensor;
-  if (device_lr.defined() && device_lr.numel() != 1) refuse("lr", "a single number", lr);
-  // Reading an accelerator's tensor here would wait for the accelerator.
-  if (!device_lr.defined() || device_lr.is_cpu()) {
-    device_lr.reset();
-    convert(lr, "lr", "a number", group.lr);
-  }
-
-  convert(find_given(settings, "split"), "split", "a sequence of integers", group.split);
-  read(settings, "layout", "a name or None", group.layout);
-  read(settings, "transposed", "a bool", group.transposed);
-  read(settings, "maximize", "a bool", group.maximize);
-  read(settings, "fused", "a bool or None", group.fused);
-  convert(find_given(settings, "stochastic_rounding"), "stochastic_rounding", "a bool",
-          group.stochastic_rounding);
-  read(settings, "seed", "a 64-bit integer", group.seed);
-  read(settings, "warmup_steps", "an integer", group.warmup_steps);
-  read(settings, "max_grad_norm", "a number or None", group.max_grad_norm);
-
-  engine::Group result = optim::make_group(group);
-  result.device_lr = std::move(device_lr);
-  return result;
+void define_presets(py::module_& module) {
+  module.def("preset", describe_preset);
+  module.def("complete_groups", complete_groups);
+  module.def("check_saved", [](std::string_view optimizer, const py::dict& group) {
+    presets::check_saved(read_settings(optimizer, group));
+  });
+  module.def("describe", [](std::string_view optimizer, const py::dict& group) {
+    return presets::describe(read_settings(optimizer, group));
+  });
 }
 
 }  // namespace rankone::bindings

@@ -2,19 +2,22 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "engine/group.h"
-#include "presets/settings.h"
+#include "presets/table.h"
 
 // Reads Python's dicts of settings. A value of the wrong type raises a TypeError with its key.
 namespace rankone::bindings {
 
+/// The keys that this optimizer knows. With `device_lr`, a rate on an accelerator is left in its
+/// tensor, since reading it would wait for the accelerator.
+presets::Settings read_settings(std::string_view optimizer, const py::dict& values,
+                                at::Tensor* device_lr = nullptr);
+
 /// From ns_steps, ns_coefficients, eps, ns_dtype and fused.
-NewtonSchulzOptions read_newton_schulz(const py::dict& settings);
+NewtonSchulzOptions read_newton_schulz(const py::dict& values);
 
 /// The built-in potential with this class name, from its constructor's arguments.
-std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict& settings);
+std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict& values);
 
-/// A group with no slots.
-engine::Group read_group(const py::dict& settings, const py::sequence& rules);
+void define_presets(py::module_& module);
 
 }  // namespace rankone::bindings

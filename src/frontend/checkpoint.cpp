@@ -2,11 +2,10 @@
 //   rankone_format_version, optimizer, group_sizes
 //   defaults/ and group/<position>/ each with options/<name>, adamw/<name>, adam_part/<name> and,
 //     for LionK, potential
-//   parameter/<position>/ with shape and, once it has been stepped, step, momentum and
-//     second_moment
+//   parameter/<position>/ with shape and, once it has been stepped, its state: step, momentum,
+//     second_moment, and state/<name> for whatever else its rule declares
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty_like.h>
 #include <rankone/optimizers.h>
 #include <torch/serialize/archive.h>
 
@@ -14,8 +13,8 @@
 #include <utility>
 
 #include "engine/distributed/step.h"
-#include "engine/plan.h"
-#include "frontend/group_options.h"
+#include "engine/state.h"
+#include "presets/groups.h"
 
 namespace rankone {
 namespace {
@@ -28,8 +27,14 @@ using torch::serialize::OutputArchive;
 constexpr int64_t kFormatVersion = 1;
 
 std::string group_prefix(size_t position) { return c10::str("group/", position, '/'); }
-std::string slot_prefix(const engine::Weight& slot) {
-  return c10::str("parameter/", slot.index, '/');
+std::string weight_prefix(int64_t index) { return c10::str("parameter/", index, '/'); }
+
+std::string state_key(const engine::Group& group, const engine::Weight& weight,
+                      const std::string& name) {
+  const std::string prefix = weight_prefix(weight.index);
+  if (name == group.momentum_name) return prefix + "momentum";
+  if (name == "exp_avg_sq") return prefix + "second_moment";
+  return name == "step" ? prefix + name : prefix + "state/" + name;
 }
 
 std::vector<int64_t> sizes_of(const std::vector<torch::optim::OptimizerParamGroup>& groups) {
@@ -47,15 +52,6 @@ void write_options(OutputArchive& archive, const std::string& prefix, const Opti
   write_all("adamw/", options.adamw);
   write_all("adam_part/", options.adam_part);
   if (options.potential) archive.write(prefix + "potential", options.potential->name());
-}
-
-void write_slot(OutputArchive& archive, const engine::Weight& slot) {
-  const std::string prefix = slot_prefix(slot);
-  archive.write(prefix + "shape", slot.param.sizes().vec());
-  for (const auto& [name, tensor] : slot.state) {
-    const char* key = name == "step" ? "step" : name == "exp_avg_sq" ? "second_moment" : "momentum";
-    if (tensor.defined()) archive.write(prefix + key, tensor, /*is_buffer=*/true);
-  }
 }
 
 c10::IValue required(InputArchive& archive, const std::string& key) {
@@ -86,21 +82,22 @@ void check_header(InputArchive& archive, const std::string& optimizer,
 
 OptionValues read_options(InputArchive& archive, const std::string& prefix,
                           const OptionValues& current) {
-  const auto read_all = [&](const char* folder, bool are_required) {
+  const presets::Options& known = presets::preset_named(current.optimizer).all;
+  const auto read_all = [&](const char* folder) {
     Values values;
-    for (const auto& [name, fallback] : optim::preset_of(current).all) {
-      const std::string key = c10::str(prefix, folder, name);
+    for (const auto& [name, option] : known) {
       c10::IValue value;
-      if (are_required || archive.try_read(key, value)) values[name] = required(archive, key);
+      if (archive.try_read(c10::str(prefix, folder, name), value)) values[name] = value;
     }
     return values;
   };
   OptionValues options = current;
-  options.given = read_all("options/", current.stage == OptionValues::Stage::Routed);
-  options.adamw = read_all("adamw/", false);
-  options.adam_part = read_all("adam_part/", false);
-  // This says how the present process runs, not what it computes.
-  options.given["fused"] = current.find("fused");
+  options.given = read_all("options/");
+  options.adamw = read_all("adamw/");
+  options.adam_part = read_all("adam_part/");
+  for (const auto& [name, option] : known) {
+    if (option.is_of_process) options.given[name] = current.find(name);
+  }
   if (current.potential) {
     const auto saved = required(archive, prefix + "potential").to<std::string>();
     TORCH_CHECK_VALUE(saved == current.potential->name(), "the checkpoint's potential is ", saved,
@@ -109,29 +106,18 @@ OptionValues read_options(InputArchive& archive, const std::string& prefix,
   return options;
 }
 
-/// Fills in copies of the saved state, on the weight's device and in its memory format.
-void read_slot(InputArchive& archive, engine::Weight& slot, bool needs_second_moment) {
-  const std::string prefix = slot_prefix(slot);
-  const auto check_shape = [&](const char* key, at::IntArrayRef shape) {
-    TORCH_CHECK_VALUE(shape == slot.param.sizes(), slot.name, " has shape ", slot.param.sizes(),
-                      ", but the checkpoint's ", key, " has shape ", shape);
-  };
-  const auto read_moment = [&](const char* key) {
-    const at::Tensor saved = required(archive, prefix + key).toTensor();
-    check_shape(key, saved.sizes());
-    return at::empty_like(slot.param, engine::math_dtype(slot)).copy_(saved);
-  };
-
-  check_shape("parameter", required(archive, prefix + "shape").toIntVector());
-  c10::IValue saved_step;
-  if (!archive.try_read(prefix + "step", saved_step)) return;
-  const at::Tensor& step = saved_step.toTensor();
-  TORCH_CHECK_VALUE(step.dim() == 0 && step.item<int64_t>() >= 0, "the checkpoint's step of ",
-                    slot.name, " must be a count, but is ", step);
-  slot.state["step"] =
-      step.to(slot.param.device(), at::kLong, /*non_blocking=*/false, /*copy=*/true);
-  slot.state["momentum_buffer"] = read_moment("momentum");
-  if (needs_second_moment) slot.state["exp_avg_sq"] = read_moment("second_moment");
+/// Checked copies of the saved state, or none if the weight was never stepped.
+engine::State read_state(InputArchive& archive, const engine::Group& group,
+                         const engine::Weight& weight) {
+  const auto shape = required(archive, weight_prefix(weight.index) + "shape").toIntVector();
+  TORCH_CHECK_VALUE(shape == weight.param.sizes(), weight.name, " has shape ", weight.param.sizes(),
+                    ", but the checkpoint's parameter has shape ", at::IntArrayRef(shape));
+  if (c10::IValue step; !archive.try_read(state_key(group, weight, "step"), step)) return {};
+  engine::State saved;
+  for (const engine::StateEntry& entry : engine::declare_state(group, weight)) {
+    saved[entry.name] = required(archive, state_key(group, weight, entry.name)).toTensor();
+  }
+  return engine::load_state(group, weight, saved);
 }
 
 }  // namespace
@@ -145,7 +131,12 @@ void Optimizer::save(OutputArchive& archive) const {
   write_options(archive, "defaults/", defaults);
   for (size_t position = 0; position < groups.size(); ++position) {
     write_options(archive, group_prefix(position), values_of(param_groups_[position].options()));
-    for (const engine::Weight& slot : groups[position].weights) write_slot(archive, slot);
+    for (const engine::Weight& weight : groups[position].weights) {
+      archive.write(weight_prefix(weight.index) + "shape", weight.param.sizes().vec());
+      for (const auto& [name, tensor] : weight.state) {
+        archive.write(state_key(groups[position], weight, name), tensor, /*is_buffer=*/true);
+      }
+    }
   }
 }
 
@@ -154,7 +145,7 @@ void Optimizer::load(InputArchive& archive) {
   route_pending();
   check_header(archive, values_of(*defaults_).optimizer, sizes_of(param_groups_));
   OptionValues defaults = read_options(archive, "defaults/", values_of(*defaults_));
-  optim::check_defaults(defaults);
+  presets::check_defaults(defaults);
 
   std::vector<OptionValues> options;
   std::vector<engine::Group> groups;
@@ -162,12 +153,13 @@ void Optimizer::load(InputArchive& archive) {
   for (const auto& current : param_groups_) {
     options.push_back(
         read_options(archive, group_prefix(options.size()), values_of(current.options())));
-    engine::Group& group = groups.emplace_back(optim::to_engine(options.back()));
-    for (const at::Tensor& weight : current.params()) {
-      engine::Weight slot{name_of(weight, index), index, weight};
+    presets::check_saved(options.back());
+    engine::Group& group = groups.emplace_back(presets::to_engine(options.back()));
+    for (const at::Tensor& param : current.params()) {
+      group.weights.push_back({name_of(param, index), index, param});
+      group.weights.back().state = read_state(archive, group, group.weights.back());
+      if (param.is_complex()) group.weights.pop_back();
       ++index;
-      read_slot(archive, slot, std::ranges::any_of(group.rules, &engine::Rule::is_adam));
-      if (weight.is_floating_point()) group.weights.push_back(std::move(slot));
     }
     engine::distributed::check_group(group);
   }

@@ -9,54 +9,39 @@
 #include <unordered_set>
 #include <utility>
 
-#include "engine/distributed/sharding.h"
 #include "engine/distributed/step.h"
-#include "frontend/routing.h"
+#include "engine/sharding.h"
+#include "frontend/route.h"
+#include "presets/groups.h"
 
 namespace rankone {
 namespace {
 
 using detail::OptionValues;
+using presets::Rules;
 using torch::optim::OptimizerOptions;
 using torch::optim::OptimizerParamGroup;
-using Rules = std::vector<std::string>;
+using Weights = std::vector<frontend::Weight>;
 
 std::string label(const std::string& name, int64_t index) {
   return name.empty() ? "parameter " + std::to_string(index) : name;
 }
 
-/// Throws if a step would refuse the new groups, or if they repeat a parameter of a kept one.
-void check_new_groups(const std::vector<optim::RoutedGroup>& groups,
-                      const std::vector<OptimizerParamGroup>& existing,
-                      const OptimizerParamGroup* replaced = nullptr) {
-  std::unordered_set<const void*> seen;
-  for (const auto& group : existing) {
-    if (&group == replaced) continue;
-    for (const auto& weight : group.params()) seen.insert(weight.unsafeGetTensorImpl());
-  }
-  for (const auto& group : groups) {
-    engine::Group checked = optim::to_engine(group.options);
-    for (const auto& route : group.routes) {
-      const at::Tensor& weight = route.weight.param;
-      const auto index = std::ssize(seen);
-      const std::string name = label(route.weight.name, index);
-      TORCH_CHECK_VALUE(seen.insert(weight.unsafeGetTensorImpl()).second, name,
-                        " appears in more than one parameter group");
-      // Quantized and other frozen tensors are welcome for as long as they get no gradient.
-      if (weight.is_floating_point()) checked.weights.push_back({name, index, weight});
-    }
-    engine::distributed::check_group(checked);
-  }
-}
-
 }  // namespace
+
+Parameters::Parameters(const torch::nn::Module& module)
+    : weights_(std::make_shared<Weights>(frontend::read_weights(module))) {}
+Parameters::Parameters(const torch::OrderedDict<std::string, at::Tensor>& named)
+    : weights_(std::make_shared<Weights>(frontend::read_weights(named))) {}
+Parameters::Parameters(const std::vector<at::Tensor>& tensors)
+    : weights_(std::make_shared<Weights>(frontend::read_weights(tensors))) {}
 
 Optimizer::Optimizer(const std::vector<Group>& groups, const Options& defaults)
     : torch::optim::Optimizer(std::vector<OptimizerParamGroup>(), defaults.clone()) {
   const auto is_empty = [](const Group& group) { return group.params_.weights_->empty(); };
   TORCH_CHECK_VALUE(!std::ranges::all_of(groups, is_empty),
                     "optimizer got an empty parameter list");
-  optim::check_defaults(defaults.values_);
+  presets::check_defaults(defaults.values_);
   values_of(*defaults_).stage = OptionValues::Stage::Defaults;
   append(groups);
 }
@@ -86,7 +71,7 @@ OptionValues& Optimizer::values_of(OptimizerOptions& options) const {
 
 std::string Optimizer::name_of(const at::Tensor& weight, int64_t index) const {
   const auto route = routes_.find(weight.unsafeGetTensorImpl());
-  return label(route == routes_.end() ? "" : route->second->weight.name, index);
+  return label(route == routes_.end() ? "" : route->second->weight.facts.name, index);
 }
 
 void Optimizer::add_param_group(const OptimizerParamGroup& group) { append(as_groups({group})); }
@@ -95,25 +80,58 @@ void Optimizer::add_param_group(const Parameters& params, const Options& options
   append({Group(params, options)});
 }
 
-void Optimizer::append(const std::vector<Group>& groups) {
-  route_pending();
+void Optimizer::append(const std::vector<Group>& groups, std::optional<size_t> replaced) {
+  if (!replaced) route_pending();
   const OptionValues& defaults = values_of(*defaults_);
-  const OptionValues none(defaults.optimizer);
-  // The user's groups keep their positions, and what routing takes out of them follows.
-  std::vector<optim::RoutedGroup> routed;
+  std::vector<presets::GivenGroup> given;
   for (const Group& group : groups) {
-    const auto made = optim::route_group(
-        *group.params_.weights_, group.options_ ? values_of(*group.options_) : none, defaults);
-    routed.insert(routed.begin() + (&group - groups.data()), made.front());
-    routed.insert(routed.end(), made.begin() + 1, made.end());
+    given.push_back(
+        {{}, group.options_ ? values_of(*group.options_) : OptionValues(defaults.optimizer)});
+    for (const auto& weight : *group.params_.weights_) given.back().weights.push_back(weight.facts);
   }
-  check_new_groups(routed, param_groups_);
-  optim::warn_of_doubts(routed, /*is_whole_optimizer=*/param_groups_.empty());
-  for (const auto& group : routed) param_groups_.push_back(adopt(group));
+  const auto made =
+      presets::complete_groups(given, defaults, param_groups_.empty(), routing::Language::Cpp);
+
+  std::unordered_set<const void*> seen;
+  for (size_t position = 0; position < param_groups_.size(); ++position) {
+    if (position == replaced) continue;
+    for (const auto& weight : param_groups_[position].params())
+      seen.insert(weight.unsafeGetTensorImpl());
+  }
+  std::vector<OptimizerParamGroup> added;
+  decltype(routes_) routes;
+  for (const auto& [source, settings, routed] : made.groups) {
+    added.emplace_back(std::vector<at::Tensor>(), defaults_->clone());
+    OptionValues& values = values_of(added.back().options());
+    values = settings;
+    // Every group holds the optimizer's struct, and so answers for all of its options.
+    values.given = presets::overlay(defaults.given, settings.given);
+    engine::Group checked = presets::to_engine(values);
+    for (const routing::Member& member : routed.members) {
+      const frontend::Weight& weight = groups[source].params_.weights_->at(member.position);
+      const void* key = weight.param.unsafeGetTensorImpl();
+      const auto index = std::ssize(seen);
+      checked.weights.push_back({label(weight.facts.name, index), index, weight.param});
+      TORCH_CHECK_VALUE(seen.insert(key).second, checked.weights.back().name,
+                        " appears in more than one parameter group");
+      // It is welcome for as long as it gets no gradient.
+      if (weight.param.is_complex()) checked.weights.pop_back();
+      added.back().params().push_back(weight.param);
+      routes[key] = std::make_shared<frontend::Route>(
+          frontend::Route{weight, routed.treatment.rules, member.reason});
+    }
+    engine::distributed::check_group(checked);
+  }
+  for (const std::string& doubt : made.doubts)
+    TORCH_WARN("rankone::", defaults.optimizer, " ", doubt);
+
+  for (auto& [key, route] : routes) routes_[key] = std::move(route);
+  if (replaced) param_groups_[*replaced] = std::move(added.front());
+  std::move(added.begin() + (replaced ? 1 : 0), added.end(), std::back_inserter(param_groups_));
   try {
-    if (sharding_) check_agreement(*sharding_->ranks);
+    if (sharding_ && !replaced) check_agreement(*sharding_->ranks);
   } catch (const c10::ValueError&) {
-    for (size_t i = 0; i < routed.size(); ++i) param_groups_.pop_back();
+    for (size_t i = 0; i < added.size(); ++i) param_groups_.pop_back();
     throw;
   }
 }
@@ -130,55 +148,43 @@ void Optimizer::route_pending() const {
 }
 
 void Optimizer::reroute(size_t position) {
-  const OptimizerParamGroup& group = param_groups_[position];
-  const OptionValues& defaults = values_of(*defaults_);
-  OptionValues given =
-      group.has_options() ? values_of(group.options()) : OptionValues(defaults.optimizer);
-  if (given.stage == OptionValues::Stage::Defaults) {
-    TORCH_WARN("group ", position, " of rankone::", defaults.optimizer, " has the optimizer's ",
-               "default options, because torch::optim::Optimizer::add_param_group drops any ",
-               "others. Call add_param_group on rankone's own type to keep them.");
-    given = OptionValues(defaults.optimizer);
+  Group group = as_groups({param_groups_[position]}).front();
+  if (group.options_ && values_of(*group.options_).stage == OptionValues::Stage::Defaults) {
+    TORCH_WARN("group ", position, " of rankone::", values_of(*defaults_).optimizer,
+               " has the optimizer's default options, because ",
+               "torch::optim::Optimizer::add_param_group drops any others. Call add_param_group ",
+               "on rankone's own type to keep them.");
+    group.options_.reset();
   }
-  std::vector<optim::Weight> weights = *Parameters(group.params()).weights_;
-  for (optim::Weight& weight : weights) {
+  Weights weights = *group.params_.weights_;
+  for (frontend::Weight& weight : weights) {
     const auto known = routes_.find(weight.param.unsafeGetTensorImpl());
     if (known != routes_.end()) weight = known->second->weight;
   }
-  const auto routed = optim::route_group(weights, given, defaults);
-  check_new_groups(routed, param_groups_, &group);
-  optim::warn_of_doubts(routed, /*is_whole_optimizer=*/false);
-  param_groups_[position] = adopt(routed.front());
-  for (size_t i = 1; i < routed.size(); ++i) param_groups_.push_back(adopt(routed[i]));
-}
-
-OptimizerParamGroup Optimizer::adopt(const optim::RoutedGroup& group) {
-  OptimizerParamGroup adopted(std::vector<at::Tensor>(), defaults_->clone());
-  values_of(adopted.options()) = group.options;
-  for (const optim::Route& route : group.routes) {
-    adopted.params().push_back(route.weight.param);
-    routes_[route.weight.param.unsafeGetTensorImpl()] = std::make_shared<const optim::Route>(route);
-  }
-  return adopted;
+  group.params_.weights_ = std::make_shared<Weights>(std::move(weights));
+  append({group}, position);
 }
 
 std::vector<engine::Group> Optimizer::engine_groups() const {
   route_pending();
   std::vector<engine::Group> groups;
   int64_t index = 0;
-  for (const auto& group : param_groups_) {
-    auto& slots = groups.emplace_back(optim::to_engine(values_of(group.options()))).weights;
-    slots.reserve(group.params().size());
-    for (const at::Tensor& weight : group.params()) {
-      slots.push_back({name_of(weight, index), index, weight, weight.grad()});
-      slots.back().sharding = sharding_;
+  for (const auto& ours : param_groups_) {
+    engine::Group& group = groups.emplace_back(presets::to_engine(values_of(ours.options())));
+    group.weights.reserve(ours.params().size());
+    for (const at::Tensor& param : ours.params()) {
+      engine::Weight& weight = group.weights.emplace_back(
+          engine::Weight{name_of(param, index), index, param, param.grad()});
+      weight.sharding = sharding_;
       ++index;
-      const auto found = state_.find(weight.unsafeGetTensorImpl());
+      const auto found = state_.find(param.unsafeGetTensorImpl());
       if (found == state_.end()) continue;
       const auto& state = dynamic_cast<const ParameterState&>(*found->second);
-      slots.back().state = {{"step", state.step()},
-                            {"momentum_buffer", state.momentum_buffer()},
-                            {"exp_avg_sq", state.exp_avg_sq()}};
+      weight.state = state.others();
+      weight.state.insert({{"step", state.step()},
+                           {group.momentum_name, state.momentum_buffer()},
+                           {"exp_avg_sq", state.exp_avg_sq()}});
+      std::erase_if(weight.state, [](const auto& item) { return !item.second.defined(); });
     }
   }
   return groups;
@@ -186,15 +192,17 @@ std::vector<engine::Group> Optimizer::engine_groups() const {
 
 void Optimizer::keep_state(const std::vector<engine::Group>& groups) {
   for (const engine::Group& group : groups) {
-    for (const engine::Weight& slot : group.weights) {
-      if (slot.state.empty()) continue;
-      auto& state = state_[slot.param.unsafeGetTensorImpl()];
-      if (!state) state = std::make_unique<ParameterState>();
-      dynamic_cast<ParameterState&>(*state)
-          .step(slot.state.at("step"))
-          .momentum_buffer(slot.state.at("momentum_buffer"))
-          .exp_avg_sq(slot.state.contains("exp_avg_sq") ? slot.state.at("exp_avg_sq")
-                                                        : at::Tensor());
+    for (const engine::Weight& weight : group.weights) {
+      if (weight.state.empty()) continue;
+      auto& kept = state_[weight.param.unsafeGetTensorImpl()];
+      if (!kept) kept = std::make_unique<ParameterState>();
+      auto& state = dynamic_cast<ParameterState&>(*kept);
+      for (const auto& [name, tensor] : weight.state) {
+        (name == "step"                ? state.step()
+         : name == group.momentum_name ? state.momentum_buffer()
+         : name == "exp_avg_sq"        ? state.exp_avg_sq()
+                                       : state.others()[name]) = tensor;
+      }
     }
   }
 }
@@ -219,7 +227,7 @@ Routing Optimizer::routing() const {
     const auto rules = values_of(group.options()).get<Rules>("rule");
     for (const at::Tensor& weight : group.params()) {
       const auto route = routes_.find(weight.unsafeGetTensorImpl());
-      const bool is_as_routed = route != routes_.end() && route->second->treatment.rules == rules;
+      const bool is_as_routed = route != routes_.end() && route->second->rules == rules;
       routing.push_back({name_of(weight, std::ssize(routing)), weight.sizes().vec(),
                          c10::Join("/", rules),
                          is_as_routed ? route->second->reason : "changed later"});

@@ -1,7 +1,10 @@
 #include <rankone/optimizers.h>
 
+#include <sstream>
+
 #include "engine/distributed/agreement.h"
 #include "engine/distributed/sharding.h"
+#include "presets/settings.h"
 
 namespace rankone {
 
@@ -38,14 +41,9 @@ void Optimizer::check_agreement(Collectives& ranks) const {
       if (!weight.is_cpu()) device = weight.device();
       ++index;
     }
-    const detail::OptionValues& options = values_of(param_groups_[position].options());
-    for (const detail::Values* values : {&options.given, &options.adam_part}) {
-      for (const auto& [key, value] : *values) {
-        facts.push_back(c10::str(key, '=', value, " in group ", position));
-      }
-    }
-    if (options.potential) {
-      facts.push_back(c10::str("potential=", options.potential->name(), " in group ", position));
+    std::istringstream settings(presets::describe(values_of(param_groups_[position].options())));
+    for (std::string line; std::getline(settings, line);) {
+      facts.push_back(c10::str(line, " in group ", position));
     }
   }
   engine::distributed::check_agreement(ranks, device, facts);

@@ -1,31 +1,36 @@
 #include "presets/settings.h"
 
-#include <rankone/potentials.h>
+#include <c10/util/StringUtil.h>
 
+#include <algorithm>
+#include <array>
+#include <charconv>
 #include <cmath>
 
 #include "linalg/checks.h"
 
-namespace rankone::optim {
+namespace rankone::presets {
 namespace {
 
-using linalg::check_non_negative;
+using BetaPair = std::tuple<double, double>;
 
-double checked_fraction(std::string_view name, double value) {
-  TORCH_CHECK_VALUE(value >= 0 && value < 1, name, " must be at least 0 and below 1, but got ",
-                    value);
-  return value;
+void check_fraction(std::string_view name, std::string_view index, double value) {
+  TORCH_CHECK_VALUE(value >= 0 && value < 1, name, index,
+                    " must be at least 0 and below 1, but got ", value);
 }
 
-engine::ShapeFactor shape_factor_of(const std::optional<std::string>& name) {
-  if (!name || name == "original") return engine::ShapeFactor::Original;
-  if (name == "match_rms_adamw") return engine::ShapeFactor::MatchRmsAdamW;
-  if (name == "spectral_unclamped") return engine::ShapeFactor::SpectralUnclamped;
-  TORCH_CHECK_VALUE(name == "none",
-                    "adjust_lr_fn must be 'original', 'match_rms_adamw', 'spectral_unclamped' or "
-                    "'none', but got '",
-                    *name, "'");
-  return engine::ShapeFactor::None;
+void check_range(std::string_view name, Kind kind, const c10::IValue& value) {
+  if (kind == Kind::Rate) linalg::check_non_negative(name, value.toDouble());
+  if (kind == Kind::Fraction) check_fraction(name, "", value.toDouble());
+  if (kind == Kind::Betas) {
+    const auto [beta1, beta2] = value.to<BetaPair>();
+    check_fraction(name, "[0]", beta1);
+    check_fraction(name, "[1]", beta2);
+  }
+  TORCH_CHECK_VALUE(kind != Kind::Count || value.toInt() >= 0, name,
+                    " must be at least 0, but got ", value);
+  TORCH_CHECK_VALUE(kind != Kind::Limit || value.isNone() || value.toDouble() > 0, name,
+                    " must be above 0, but got ", value.toDouble());
 }
 
 engine::Layout layout_of(const std::optional<std::string>& name) {
@@ -35,82 +40,121 @@ engine::Layout layout_of(const std::optional<std::string>& name) {
   return engine::Layout::Stack;
 }
 
-std::shared_ptr<const Potential> potential_of(const RuleSettings& s, const GroupSettings& group) {
-  using namespace potentials;
-  const bool fused = group.fused.value_or(true);
-  NewtonSchulzOptions newton_schulz{s.ns_steps, s.ns_coefficients, s.eps, s.ns_dtype, fused};
-  if (s.rule == "adamw" || s.rule == "adam") return nullptr;
-  if (s.rule == "normalizedsgd") return std::make_shared<Frobenius>(s.eps);
-  if (s.rule == "lion") return std::make_shared<L1>();
-  if (s.rule == "muon") return std::make_shared<Nuclear>(newton_schulz);
-  if (s.rule == "snsu") return std::make_shared<SplitNuclear>(s.blocks, newton_schulz);
-  if (s.rule == "attention") {
-    // OAM's eps is Adam's, and far too large a floor for a gradient's norm.
-    newton_schulz.eps = NewtonSchulzOptions().eps;
-    return std::make_shared<Nuclear>(newton_schulz);
-  }
-  if (s.rule == "robn") {
-    // The paper keeps momentum as a sum, so its look-ahead is ours divided by 1 - momentum.
-    return std::make_shared<RowNorm>(basis_from_name(s.basis), group.seed, s.eps * (1 - s.momentum),
-                                     fused);
-  }
-  TORCH_CHECK_VALUE(s.rule == "lionk", "rule must name one of rankone's rules, but got '", s.rule,
-                    "'");
-  TORCH_CHECK_VALUE(s.potential != nullptr, "rule 'lionk' needs a potential, but got none");
-  return s.potential;
+engine::Rule make_rule(const Rule& row, const Settings& settings) {
+  engine::Rule rule = row.make(settings);
+  rule.lr_ratio = settings.get<double>("lr_ratio");
+  rule.weight_decay = settings.get<double>("weight_decay");
+  return rule;
 }
 
-std::array<double, 2> betas_of(const RuleSettings& s) {
-  if (s.rule == "lion" || s.rule == "lionk" || s.rule == "adamw" || s.rule == "adam") {
-    return {checked_fraction("betas[0]", s.betas[0]), checked_fraction("betas[1]", s.betas[1])};
+engine::Rule make_adam(const Preset& preset, const Settings& group, bool is_a_part) {
+  Settings part(group.optimizer);
+  if (is_a_part) part.given = overlay(group.given, group.adam_part);
+  engine::Rule rule = make_rule(preset.adam, is_a_part ? part : group);
+  // A scheduler cycles the optimizer's own kind of momentum, and Adam's first beta follows.
+  if (group.given.contains("max_momentum")) {
+    rule.beta1 = group.given.contains("momentum") ? group.get<double>("momentum")
+                                                  : std::get<0>(group.get<BetaPair>("betas"));
   }
-  if (s.rule == "attention") {
-    return {checked_fraction("attention_momentum", s.attention_momentum), s.attention_momentum};
-  }
-  const double momentum = checked_fraction("momentum", s.momentum);
-  return {s.nesterov ? momentum * momentum : momentum, momentum};
+  return rule;
 }
 
-engine::Rule make_rule(const RuleSettings& s, const GroupSettings& group) {
-  check_non_negative("lr_ratio", s.lr_ratio);
-  check_non_negative("weight_decay", s.weight_decay);
-  check_non_negative("eps", s.eps);
-  const auto [beta1, beta2] = betas_of(s);
-  const bool has_shape_factor = s.rule == "muon" || s.rule == "snsu" || s.rule == "lionk";
-  return {.potential = potential_of(s, group),
-          .lr_ratio = s.lr_ratio,
-          .weight_decay = s.weight_decay,
-          .beta1 = beta1,
-          .beta2 = beta2,
-          .shape_factor =
-              has_shape_factor ? shape_factor_of(s.adjust_lr_fn) : engine::ShapeFactor::None,
-          .adam_eps = s.eps,
-          .bias_correction = s.rule == "adamw" || s.bias_correction};
+std::string text_of(const c10::IValue& value, Kind kind) {
+  if (kind == Kind::OptionalDtype && value.isInt()) return c10::toString(value.toScalarType());
+  if (value.isInt()) return std::to_string(value.toInt());
+  if (value.isBool()) return value.toBool() ? "True" : "False";
+  if (value.isNone()) return "None";
+  if (value.isString()) return value.toStringRef();
+  if (!value.isDouble()) return c10::str(value);
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), &digits.back(), value.toDouble()).ptr};
 }
 
 }  // namespace
 
-engine::Group make_group(const GroupSettings& settings) {
-  check_non_negative("lr", settings.lr);
-  TORCH_CHECK_VALUE(settings.seed >= 0, "seed must be at least 0, but got ", settings.seed);
-  TORCH_CHECK_VALUE(settings.warmup_steps >= 0, "warmup_steps must be at least 0, but got ",
-                    settings.warmup_steps);
-  engine::Group group;
-  if (const auto most = settings.max_grad_norm) {
-    TORCH_CHECK_VALUE(*most > 0, "max_grad_norm must be above 0, but got ", *most);
-    if (std::isfinite(*most)) group.max_grad_norm = most;
+Values overlay(Values below, const Values& above) {
+  for (const auto& [key, value] : above) below[key] = value;
+  return below;
+}
+
+bool uses(const Rules& rules, const Rule& rule) {
+  return std::ranges::find(rules, rule.name) != rules.end();
+}
+
+void check_ranges(const Settings& settings) {
+  const Preset& preset = preset_named(settings.optimizer);
+  for (const auto& [key, value] : settings.given) check_range(key, preset.all.at(key).kind, value);
+  for (const Values* nested : {&settings.adamw, &settings.adam_part}) {
+    for (const auto& [key, value] : *nested) {
+      check_range(preset.adam.name + "'s " + key, preset.all.at(key).kind, value);
+    }
   }
-  for (const RuleSettings& rule : settings.rules) group.rules.push_back(make_rule(rule, settings));
-  group.split = settings.split;
-  group.layout = layout_of(settings.layout);
-  group.transposed = settings.transposed;
-  group.lr = settings.lr;
-  group.warmup_steps = settings.warmup_steps;
-  group.maximize = settings.maximize;
-  group.fused = settings.fused;
-  group.stochastic_rounding = settings.stochastic_rounding;
-  group.seed = settings.seed;
+  for (const std::string& rule : settings.get<Rules>("rule")) {
+    TORCH_CHECK_VALUE(rule == preset.own.name || rule == preset.adam.name, "rule must be '",
+                      preset.own.name, "' or '", preset.adam.name,
+                      "', or one of those a part, but got '", rule, "'");
+  }
+}
+
+engine::Group to_engine(const Settings& settings) {
+  check_ranges(settings);
+  const Preset& preset = preset_named(settings.optimizer);
+  const auto rules = settings.get<Rules>("rule");
+  engine::Rule own;
+  engine::Rule adam;
+  if (uses(rules, preset.own)) own = make_rule(preset.own, settings);
+  if (uses(rules, preset.adam)) adam = make_adam(preset, settings, rules.size() > 1);
+
+  engine::Group group;
+  for (const auto& rule : rules) group.rules.push_back(rule == preset.own.name ? own : adam);
+  group.momentum_name = (uses(rules, preset.adam) ? preset.adam : preset.own).momentum_name;
+  const auto read = [&]<class T>(std::string_view key, T& field) {
+    if (preset.all.contains(key)) field = settings.get<T>(key);
+  };
+  read("lr", group.lr);
+  read("split", group.split);
+  read("transposed", group.transposed);
+  read("maximize", group.maximize);
+  read("fused", group.fused);
+  read("seed", group.seed);
+  read("warmup_steps", group.warmup_steps);
+  read("max_grad_norm", group.max_grad_norm);
+  if (std::isinf(group.max_grad_norm.value_or(0))) group.max_grad_norm.reset();
+  group.layout = layout_of(settings.get<std::optional<std::string>>("layout"));
+  group.stochastic_rounding = settings.get<std::optional<bool>>("stochastic_rounding") != false;
   return group;
 }
 
-}  // namespace rankone::optim
+std::string describe(const Settings& group) {
+  const Preset& preset = preset_named(group.optimizer);
+  std::string text;
+  for (const auto& [key, option] : preset.all) {
+    text += key + '=' + text_of(group.find(key), option.kind) + '\n';
+  }
+  for (const auto& [key, value] : group.adam_part) {
+    text += preset.adam.name + "'s " + key + '=' + text_of(value, preset.all.at(key).kind) + '\n';
+  }
+  return group.potential ? text + "potential=" + group.potential->name() + '\n' : text;
+}
+
+void check_saved(const Settings& group) {
+  const Preset& preset = preset_named(group.optimizer);
+  const auto rules = group.get<Rules>("rule");
+  Rules missing;
+  const auto look_for = [&](const Options& options) {
+    for (const auto& [key, option] : options) {
+      const bool is_held = group.given.contains(key) || group.adam_part.contains(key);
+      if (!is_held && !option.is_optional && !option.is_of_process) missing.push_back(key);
+    }
+  };
+  look_for({{"lr", preset.rates.at("lr")}});
+  look_for(group_keys());
+  look_for(preset.shared);
+  for (const Rule* rule : {&preset.own, &preset.adam}) {
+    if (uses(rules, *rule)) look_for(rule->options);
+  }
+  TORCH_CHECK_VALUE(missing.empty(), "the checkpoint's ", c10::Join("/", rules),
+                    " group lacks the settings ", c10::Join(", ", missing));
+}
+
+}  // namespace rankone::presets

@@ -1,56 +1,26 @@
 #pragma once
 
-#include <rankone/orthogonalize.h>
+#include "presets/table.h"
 
-#include <array>
-#include <cstdint>
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
+// A complete group's settings: their checks, and what they mean to the engine.
+namespace rankone::presets {
 
-#include "engine/group.h"
+using Rules = std::vector<std::string>;
 
-namespace rankone::optim {
+Values overlay(Values below, const Values& above);
 
-/// One rule's settings under their public names. A rule reads only the fields that it has.
-struct RuleSettings {
-  /// "normalizedsgd", "lion", "muon", "snsu", "robn", "lionk", "adamw", or OAM's "attention" and
-  /// "adam".
-  std::string rule;
-  double lr_ratio = 1;
-  double weight_decay = 0;
-  double momentum = 0;  ///< normalizedsgd, muon, snsu, robn
-  bool nesterov = true;
-  std::array<double, 2> betas{};  ///< lion, lionk, adamw, adam
-  double eps = 0;                 ///< all but lion, lionk and attention
-  int64_t ns_steps = 5;           ///< muon, snsu, attention
-  NewtonSchulzCoefficients ns_coefficients = "jordan";
-  std::optional<at::ScalarType> ns_dtype;
-  std::optional<std::string> adjust_lr_fn;     ///< muon, snsu, lionk; empty means "original"
-  int64_t blocks = 2;                          ///< snsu
-  std::string basis = "hadamard";              ///< robn
-  double attention_momentum = 0;               ///< attention
-  bool bias_correction = false;                ///< adam; adamw always corrects
-  std::shared_ptr<const Potential> potential;  ///< lionk
-};
+bool uses(const Rules& rules, const Rule& rule);
 
-struct GroupSettings {
-  std::vector<RuleSettings> rules;  ///< One, or one for each part of `split`.
-  double lr = 0;
-  std::vector<int64_t> split;
-  std::optional<std::string> layout;  ///< "flatten" or "stack"
-  bool transposed = false;
-  bool maximize = false;
-  std::optional<bool> fused;
-  bool stochastic_rounding = true;
-  int64_t seed = 0;
-  int64_t warmup_steps = 0;
-  std::optional<double> max_grad_norm;
-};
+/// Throws c10::ValueError, with its name and value, for a setting that is out of its range.
+void check_ranges(const Settings& settings);
 
-/// The presets: turns named settings into the engine's terms, with no slots yet. A bad setting
-/// throws c10::ValueError with its name and value.
-engine::Group make_group(const GroupSettings& settings);
+/// The group in the engine's terms, with no weights yet. Throws on a bad setting.
+engine::Group to_engine(const Settings& settings);
 
-}  // namespace rankone::optim
+/// One setting a line, for ranks to compare.
+std::string describe(const Settings& group);
+
+/// Throws if a checkpoint's group lacks a setting that every format holds.
+void check_saved(const Settings& group);
+
+}  // namespace rankone::presets
