@@ -82,6 +82,31 @@ def test_every_step_runs_and_agrees(command, device):
     assert "rankone's Muon" in results["races"][1]["relative_time"]
 
 
+@pytest.mark.parametrize("arguments", ["--models lora --layers 1", "--dtype bfloat16"])
+def test_thin_and_narrow_weights_run_and_agree(command, arguments):
+    status, output, _ = command(
+        f"{arguments} --steps muon robn lion normalizedsgd --contenders plain-fp32"
+    )
+    assert status == 0, output
+    assert ("bfloat16 weights" in output) == ("bfloat16" in arguments)
+
+
+def test_channels_last_weights_race_contiguous_copies(command, monkeypatch):
+    layouts = {}
+    time_step = trial.Trial.time_step
+
+    def spy(self):
+        layouts[self.contender.name] = self._matrices[0][1].weight.is_contiguous()
+        return time_step(self)
+
+    monkeypatch.setattr(trial.Trial, "time_step", spy)
+    monkeypatch.setitem(MODELS, "small", Model(((16, 8, 3, 3),), layers=1, channels_last=True))
+    status, output, _ = command("--steps muon robn lion --contenders rankone-contiguous plain-fp32")
+    assert status == 0, output
+    assert (layouts["rankone"], layouts["rankone-contiguous"]) == (False, True)
+    assert "as fast as rankone-contiguous" not in output
+
+
 def test_the_headline_is_against_the_fastest_other_contender(command, clock, set_lion_peers):
     set_lion_peers(quick={}, slow={})
     clock.rates = {"rankone": 2, "plain-fp32": 8, "quick": 3, "slow": 50, "torch-fused": 4}

@@ -1,6 +1,7 @@
 """The benchmark is fair: every contender takes the same step, and the check would notice if not."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -87,9 +88,10 @@ def test_the_check_catches_one_wrong_matrix(step, fault):
 
 def test_the_models_have_their_published_sizes():
     def elements(name):
-        return MODELS[name].layers * sum(rows * columns for rows, columns in MODELS[name].layer)
+        return MODELS[name].layers * sum(map(math.prod, MODELS[name].layer))
 
     assert elements("vit-b") == 84_934_656
+    assert elements("resnet-18") == 11_689_512 - 513_000 - 9_600  # Less its head and norms.
     tied_embedding_and_positions = (50257 + 2048) * 768
     assert (elements("qwen3") + tied_embedding_and_positions) // 10**6 == 134
 

@@ -53,8 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: 20 on a CPU, 2 elsewhere)",
     )
     add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="of the weights and gradients (default: float32)",
+    )
+    add(
         "--ns-dtype",
-        choices=["float32", "float16", "bfloat16"],
+        choices=["float32", "float16", "bfloat16", "int16"],
         help="the precision of rankone's Newton-Schulz products (default: its own choice)",
     )
     add(

@@ -20,6 +20,7 @@ Factory = Callable[[list[Tensor]], Optimizer]
 
 OURS = "rankone"
 PORTABLE = "rankone-portable"
+CONTIGUOUS = "rankone-contiguous"  # On contiguous copies of channels_last weights.
 PLAIN = "plain-fp32"
 FUSED_ADAMW = "torch-fused"
 
@@ -141,10 +142,11 @@ def contenders(step: str, device: torch.device, ns_dtype: torch.dtype | None) ->
         Contender(step, PORTABLE, _ours(step, ns_dtype, fused=False), reference),
     ]
     if step == "adamw":
-        return [*found, _peer(step, FUSED_ADAMW, "torch.optim.AdamW", fused=True)]
-    found.append(Contender(step, PLAIN, reference, reference))
+        found.append(_peer(step, FUSED_ADAMW, "torch.optim.AdamW", fused=True))
+    else:
+        found.append(Contender(step, PLAIN, reference, reference))
     if step == "muon":
         found += _muon_peers()
     if step == "lion":
         found += _lion_peers(device)
-    return found
+    return [*found, Contender(step, CONTIGUOUS, found[0].make, reference)]

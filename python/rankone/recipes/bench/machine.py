@@ -1,5 +1,6 @@
 """A clock for any device, and the limits that this machine sets on a step."""
 
+import math
 import platform
 import re
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .workloads import Shape, Step
+from .workloads import Shape, Step, as_matrix
 
 
 def seconds_for(call: Callable[[], object], device: torch.device) -> float:
@@ -29,14 +30,17 @@ class Machine:
     # By dtype. Half precision is listed only where it beats float32.
     flops_per_second: dict[str, float]
 
-    def least_seconds(self, step: Step, shapes: Sequence[Shape]) -> tuple[float, str]:
+    def least_seconds(
+        self, step: Step, shapes: Sequence[Shape], weight_bytes: int = 4
+    ) -> tuple[float, str]:
         """The time that the step's least work takes at the measured rates, and which rate binds."""
         rates = self.flops_per_second
         rate = max(rates.values()) if step.half_precision else rates["float32"]
-        traffic = step.bytes_per_element * sum(rows * columns for rows, columns in shapes)
+        # A narrow weight saves on its read, its write and its gradient.
+        traffic = (step.bytes_per_element - 3 * (4 - weight_bytes)) * sum(map(math.prod, shapes))
         return max(
             (traffic / self.bytes_per_second, "memory"),
-            (sum(step.flops(*shape).least for shape in shapes) / rate, "matrix"),
+            (sum(step.flops(*as_matrix(shape)).least for shape in shapes) / rate, "matrix"),
         )
 
 

@@ -35,11 +35,14 @@ class Plain(torch.optim.Optimizer):
         for weight in self.param_groups[0]["params"]:
             state = self.state[weight]
             if not state:
-                state["momentum"] = torch.zeros_like(weight)
-            look_ahead = state["momentum"].lerp(weight.grad, 1 - self.betas[0])
-            state["momentum"].lerp_(weight.grad, 1 - self.betas[1])
-            factor = math.sqrt(max(1, weight.shape[0] / weight.shape[1])) if self.shaped else 1
-            weight.mul_(1 - LR * WEIGHT_DECAY).add_(self.direction(look_ahead), alpha=-LR * factor)
+                state["momentum"] = torch.zeros_like(weight, dtype=torch.float32)
+            gradient = weight.grad.float()
+            look_ahead = state["momentum"].lerp(gradient, 1 - self.betas[0])
+            state["momentum"].lerp_(gradient, 1 - self.betas[1])
+            rows, columns = len(weight), weight[0].numel()
+            factor = math.sqrt(max(1, rows / columns)) if self.shaped else 1
+            direction = self.direction(look_ahead.flatten(1)).reshape_as(weight)
+            weight.mul_(1 - LR * WEIGHT_DECAY).add_(direction, alpha=-LR * factor)
 
 
 def normalize(n: Tensor) -> Tensor:

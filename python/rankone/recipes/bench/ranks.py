@@ -42,6 +42,8 @@ def check_arguments(args: argparse.Namespace, options: Options) -> None:
     for flag in ("chart", "contenders", "denormal", "budget"):
         if getattr(args, flag):
             raise ValueError(f"--ranks times only rankone's whole step, so it takes no --{flag}")
+    if options.dtype != "float32":
+        raise ValueError(f"--ranks times float32 weights, so it takes no --dtype {options.dtype}")
     if options.device.type not in ("cpu", "cuda"):
         raise ValueError(f"--ranks needs --device cpu or cuda, but got {options.device}")
     if options.device.type == "cuda" and args.ranks > (gpus := torch.cuda.device_count()):

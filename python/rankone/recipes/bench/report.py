@@ -77,7 +77,7 @@ def _header(results: Results) -> str:
     cpu = f", {build['threads']} threads, {build['isa']}" if results.device == "cpu" else ""
     versions = {"rankone": build["version"], "torch": build["torch"], **results.peer_versions}
     lines = [
-        f"{machine.name} ({results.device}{cpu}), float32 weights",
+        f"{machine.name} ({results.device}{cpu}), {results.dtype} weights",
         f"Measured limits: {machine.bytes_per_second / 1e9:,.1f} GB/s; {', '.join(rates)}",
         ", ".join(f"{package} {version}" for package, version in versions.items()),
     ]

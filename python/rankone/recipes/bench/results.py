@@ -50,6 +50,7 @@ class Results:
     ns_dtype: str | None
     denormal: float | None
     races: list[StepResult]
+    dtype: str = "float32"  # Of the weights and gradients.
     format_version: int = FORMAT_VERSION
 
 

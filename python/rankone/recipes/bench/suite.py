@@ -14,7 +14,7 @@ import torch
 
 import rankone
 
-from .contenders import FUSED_ADAMW, OURS, PORTABLE, Contender, contenders
+from .contenders import CONTIGUOUS, FUSED_ADAMW, OURS, Contender, contenders
 from .machine import Machine, measure_machine
 from .race import Race, share_of_work
 from .results import Results, Row, StepResult
@@ -31,6 +31,7 @@ class Options:
     threads: int | None
     repeats: int | None
     budget: float
+    dtype: str
     ns_dtype: str | None
     denormal: float | None
 
@@ -58,9 +59,12 @@ def options_from(args: argparse.Namespace) -> Options:
         threads=args.threads,
         repeats=args.repeats,
         budget=args.budget or (20 if device.type == "cpu" else 2),
+        dtype=args.dtype,
         ns_dtype=args.ns_dtype,
         denormal=args.denormal,
     )
+    if args.ns_dtype == "int16" and device.type != "cpu":
+        raise ValueError(f"--ns-dtype int16 runs only on a CPU, but got --device {args.device}")
     known = sorted({c.name for step in STEPS for c in options.candidates(step)})
     for name in args.contenders or []:
         if name not in (*known, "all"):
@@ -81,7 +85,7 @@ def run(options: Options, progress: Callable[[str], None]) -> Results:
     found = []
     with contextlib.redirect_stdout(sys.stderr):  # What peers print must not spoil the JSON.
         for name, model in options.models.items():
-            arena = Arena(model, options.device, options.denormal)
+            arena = Arena(model, options.device, options.denormal, getattr(torch, options.dtype))
             for steps in races:
                 race = Race(arena, options.budget, options.repeats, progress)
                 found += _run_race(race, name, steps, options, machine)
@@ -93,6 +97,7 @@ def run(options: Options, progress: Callable[[str], None]) -> Results:
         ns_dtype=options.ns_dtype,
         denormal=options.denormal,
         races=found,
+        dtype=options.dtype,
     )
 
 
@@ -119,6 +124,7 @@ def _run_race(
     race: Race, model: str, steps: Sequence[str], options: Options, machine: Machine
 ) -> list[StepResult]:
     chosen = [contender for step in steps for contender in _chosen(step, options)]
+    chosen = [c for c in chosen if c.name != CONTIGUOUS or race.arena.model.channels_last]
     absent = {c: reason for c in chosen if (reason := _why_absent(c, options))}
     entrants = [contender for contender in chosen if contender not in absent]
     yardsticks = {("adamw", FUSED_ADAMW): "fused AdamW"}
@@ -135,9 +141,11 @@ def _run_race(
     for step in steps:
         ours = rows[step, OURS].median_seconds
         own_rows = [rows[step, c.name] for c in chosen if c.step == step and c not in absent]
-        others = [row for row in own_rows if row.contender not in (OURS, PORTABLE)]
+        others = [row for row in own_rows if not row.contender.startswith(OURS)]
         fastest = min(others, key=lambda row: row.median_seconds, default=None)
-        least_seconds, limit = machine.least_seconds(STEPS[step], race.arena.shapes)
+        least_seconds, limit = machine.least_seconds(
+            STEPS[step], race.arena.shapes, race.arena.dtype.itemsize
+        )
         results.append(
             StepResult(
                 model=model,
@@ -166,6 +174,9 @@ def _row(trial: Trial, machine: Machine) -> Row:
     whole_model = median / share_of_work(contender.step, trial.arena, trial.positions)
     # Half-precision products and independent random bases are both good to about a tenth.
     tolerance = 0.15 if step.half_precision or step.random else 1e-3
+    if trial.arena.dtype != torch.float32:
+        tolerance = max(tolerance, 0.02)
+    least_seconds, _ = machine.least_seconds(step, trial.arena.shapes, trial.arena.dtype.itemsize)
     return Row(
         contender=contender.name,
         median_seconds=whole_model,
@@ -174,7 +185,7 @@ def _row(trial: Trial, machine: Machine) -> Row:
         timed_matrices=len(trial.positions),
         state_bytes=trial.state_bytes,
         peak_extra_bytes=trial.extra_bytes,
-        share_of_limit=machine.least_seconds(step, trial.arena.shapes)[0] / whole_model,
+        share_of_limit=least_seconds / whole_model,
         error=trial.error if math.isfinite(trial.error) else None,
         agrees=trial.error <= tolerance,
         note=contender.note,

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .contenders import Contender, Factory
+from .contenders import CONTIGUOUS, Contender, Factory
 from .machine import seconds_for
 from .memory import peak_extra_bytes
 from .workloads import STEPS, Model, Shape
@@ -26,24 +27,37 @@ class Arena:
     checks them all.
     """
 
-    def __init__(self, model: Model, device: torch.device, denormal: float | None) -> None:
-        self.model, self.device, self.denormal = model, device, denormal
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        denormal: float | None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.model, self.device, self.denormal, self.dtype = model, device, denormal, dtype
         self.shapes = list(model.layer) * model.layers
         generator = torch.Generator().manual_seed(0)
         self.initial = {
-            shape: _Matrix(*(0.02 * torch.randn(2, *shape, generator=generator)).to(device))
+            shape: _Matrix(*(0.02 * torch.randn(2, *shape, generator=generator)).to(device, dtype))
             for shape in model.layer
         }
-        self.matrices = [self._new_matrix(shape) for shape in self.shapes]
+        if dtype != torch.float32:  # Beside larger weights, rounding would hide the checked update.
+            for initial in self.initial.values():
+                initial.weight.zero_()
+        layout = torch.channels_last if model.channels_last else torch.contiguous_format
+        self.matrices = [self.new_matrix(shape, memory_format=layout) for shape in self.shapes]
         self._expected: dict[tuple[Factory, Shape], Tensor] = {}
 
-    def _new_matrix(self, shape: Shape) -> _Matrix:
+    def new_matrix(self, shape: Shape, **conversion: Any) -> _Matrix:
         initial = self.initial[shape]
-        return _Matrix(torch.nn.Parameter(initial.weight.clone()), initial.gradient.clone())
+        weight, gradient = (
+            x.to(copy=True, **conversion) for x in (initial.weight, initial.gradient)
+        )
+        return _Matrix(torch.nn.Parameter(weight), gradient)
 
     def expected_update(self, reference: Factory, shape: Shape) -> Tensor:
         if (reference, shape) not in self._expected:
-            matrix = self._new_matrix(shape)
+            matrix = self.new_matrix(shape, dtype=torch.float32)
             matrix.weight.grad = matrix.gradient
             reference([matrix.weight]).step()
             self._expected[reference, shape] = matrix.weight.detach() - self.initial[shape].weight
@@ -73,6 +87,8 @@ class Trial:
         self.contender, self.arena, self.positions = contender, arena, list(positions)
         self.samples: list[float] = []
         self._matrices = [(arena.shapes[i], arena.matrices[i]) for i in positions]
+        if contender.name == CONTIGUOUS:
+            self._matrices = [(shape, arena.new_matrix(shape)) for shape, _ in self._matrices]
         for shape, matrix in self._matrices:
             matrix.weight.detach().copy_(arena.initial[shape].weight)
         self._optimizer = contender.make([matrix.weight for _, matrix in self._matrices])
@@ -121,7 +137,7 @@ class Trial:
         for shape, matrix in self._matrices:
             initial = self.arena.initial[shape]
             expected = self.arena.expected_update(self.contender.reference, shape)
-            update = matrix.weight.detach() - initial.weight
+            update = matrix.weight.detach().float() - initial.weight
             errors.append(_disagreement(update, expected, initial.gradient, random))
         worst = torch.stack(errors).max().item()
         return math.inf if math.isnan(worst) else worst

@@ -1,21 +1,38 @@
 """The models' weight shapes, and how much work each step needs on a matrix."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-Shape = tuple[int, int]
+Shape = tuple[int, ...]
+
+
+def as_matrix(shape: Shape) -> tuple[int, int]:
+    """A convolution's weight is a matrix with a row for each filter."""
+    return shape[0], math.prod(shape[1:])
 
 
 @dataclass(frozen=True)
 class Model:
     layer: tuple[Shape, ...]
     layers: int
+    channels_last: bool = False
+
+
+def _resnet_18() -> tuple[Shape, ...]:
+    shapes = [(64, 3, 7, 7), *[(64, 64, 3, 3)] * 4]
+    for width in (128, 256, 512):
+        shapes += [(width, width // 2, side, side) for side in (3, 1)]
+        shapes += [(width, width, 3, 3)] * 3
+    return tuple(shapes)
 
 
 MODELS = {
     "vit-b": Model(((2304, 768), (768, 768), (3072, 768), (768, 3072)), layers=12),
     "qwen3": Model((*[(768, 768)] * 4, (3072, 768), (3072, 768), (768, 3072)), layers=10),
     "small": Model(((64, 64),), layers=200),
+    "lora": Model(((16, 4096), (4096, 16)), layers=48),
+    "resnet-18": Model(_resnet_18(), layers=1, channels_last=True),
 }
 
 
@@ -54,7 +71,7 @@ class Step:
 
     def cost(self, shape: Shape) -> float:
         """Proportional to the time that the plain equations take."""
-        return self.flops(*shape).plain or shape[0] * shape[1]
+        return self.flops(*as_matrix(shape)).plain or math.prod(shape)
 
 
 STEPS = {
