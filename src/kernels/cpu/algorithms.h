@@ -5,9 +5,13 @@
 // The CPU's side of Backend::iterate and of its two Hadamard members.
 namespace rankone::kernels::cpu {
 
+/// Where the arrays lie that an exchange reads from an element on: a hint for prefetching.
+using ExchangeSources =
+    c10::function_ref<std::array<const void*, 2>(bool produce, int64_t position, int64_t element)>;
+
 bool newton_schulz(const TallBatch& batch, const Iteration& iteration, Workspace& workspace);
 bool hadamard(const TallBatch& batch, BandExchange exchange, std::span<const KeySource> keys,
-              double eps, Workspace& workspace);
+              double eps, Workspace& workspace, ExchangeSources sources = nullptr);
 
 inline bool is_small_to_iterate(const TallBatch& batch) {
   return batch.rows * batch.columns * batch.columns <= (int64_t{1} << 22);

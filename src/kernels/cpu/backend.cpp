@@ -99,7 +99,17 @@ class CpuBackend final : public Backend {
       element_runner(arguments)(produce ? Pass::LookAhead : Pass::Apply, blocks[position],
                                 through_buffer, position, {begin, end}, 0);
     };
-    return arguments.overflowed() || hadamard(batch, exchange, keys, eps, workspace);
+    const auto sources = [&](bool produce, int64_t position, int64_t element) {
+      const Block& b = blocks[position];
+      const int64_t offset = b.offset + (element / b.columns * b.pitch) + (element % b.columns);
+      const auto at = [&](const void* array, Dtype dtype) -> const void* {
+        return static_cast<const char*>(array) + (offset * (dtype == Dtype::Float32 ? 4 : 2));
+      };
+      const void* weight = at(b.weight, arguments.weight_dtype);
+      return produce ? std::array{at(b.grad, arguments.grad_dtype), at(b.momentum, Dtype::Float32)}
+                     : std::array{weight, weight};
+    };
+    return arguments.overflowed() || hadamard(batch, exchange, keys, eps, workspace, sources);
   }
 
   bool iterate(const TallBatch& batch, const Iteration& steps, Workspace& memory) const override {

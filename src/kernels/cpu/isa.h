@@ -51,6 +51,12 @@ struct Range {
 };
 
 template <class T>
+struct Span {
+  T* begin;
+  T* end;
+};
+
+template <class T>
 struct Loops {
   int64_t panel_width;
 
@@ -68,11 +74,15 @@ struct Loops {
   void (*multiply_rows)(const Panels<T>& tall, const Panels<T>& square, T beta, Range rows,
                         T* buffer);
 
-  /// panel = A^T panel.
-  void (*hadamard_forward)(T* panel, const HadamardWindows&, uint64_t key);
-  void (*row_factors)(const Panels<T>&, int64_t band, T eps, T* factors);
+  /// panel = A^T panel, and `squares` gets each row's sum of squares. These two fetch `ahead` into
+  /// L2 while they compute.
+  void (*hadamard_forward)(T* panel, const HadamardWindows&, uint64_t key, T* squares,
+                           Span<const T> ahead);
   /// panel = A diag(factors) panel.
-  void (*hadamard_back)(T* panel, const HadamardWindows&, uint64_t key, const T* factors);
+  void (*hadamard_back)(T* panel, const HadamardWindows&, uint64_t key, const T* factors,
+                        Span<const T> ahead);
+  /// The norms of one band's rows, even where their squares are out of range.
+  void (*row_norms)(const Panels<T>&, int64_t band, T* norms);
 };
 
 /// Products of bfloat16 operands with float32 sums. An operand is a panel of pairs: each element
@@ -147,6 +157,29 @@ struct ThinLoops {
   void (*product)(const Product<float>&);
 };
 
+/// Three arrays whose next `bytes` a transform fetches into L2 while it computes.
+struct Streams {
+  const void* starts[3];
+  int64_t bytes;
+  int64_t done = 0;
+};
+
+/// The Hadamard transform along one contiguous float32 line, whose windows hold at least
+/// kShortestWindow entries. `signs` holds each window's signs in turn, times its scale.
+struct LineLoops {
+  static constexpr int64_t kShortestWindow = 128;
+
+  /// line = A^T line, and its squares are added to `squares`.
+  void (*forward)(float* line, const HadamardWindows&, const float* signs, float* squares,
+                  Streams&);
+  /// out = A diag(factors) line, which may be in place.
+  void (*back)(const float* line, const HadamardWindows&, const float* signs, const float* factors,
+               float* out, Streams&);
+  /// The norms of a panel's width of columns, even where their squares are out of range.
+  void (*column_norms)(const float* first, int64_t rows, int64_t columns, int64_t pitch,
+                       float* norms);
+};
+
 struct Isa {
   const char* name;
   /// Whether these products beat ATen's. Where at::vec is narrow or emulated, they do not.
@@ -155,6 +188,7 @@ struct Isa {
   Loops<double> float64;
   PairLoops pairs;        ///< To be called only if Units::pairs.
   IntegerLoops integers;  ///< To be called only if has_fast_products.
+  LineLoops lines;        ///< Likewise.
   ThinLoops thin;         ///< Likewise.
 };
 

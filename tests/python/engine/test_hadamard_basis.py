@@ -91,3 +91,15 @@ def test_the_update_differs_between_steps_layers_and_experts(size, wide, device,
         updates += [expert.clone() for layer in layers for expert in layer.detach()]
     for first, second in itertools.combinations(updates, 2):
         assert relative_error(first, second) > 0.05
+
+
+@pytest.mark.parametrize("shape", [(700, 70), (70, 700), (45, 256), (33, 5000)], ids=str)
+@pytest.mark.parametrize("scale", [1.0, 1e-25, 1e25])
+def test_many_strips_and_squares_out_of_range(shape, scale, device, fused):
+    x = gaussian(shape, seed=0).float()
+    options = {"momentum": 0.0, "eps": 1e-35, "fused": fused}
+    (direction,) = first_directions("robn-hadamard", [(scale * x).to(device)], **options)
+    is_wide = shape[0] < shape[1]
+    rotated = rotate((x.T if is_wide else x).double().contiguous())
+    expected = rotate(rotated / rotated.norm(dim=1, keepdim=True), inverse=True)
+    assert relative_error(direction.T if is_wide else direction, expected) <= 1e-5

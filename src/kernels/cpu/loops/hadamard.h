@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cpu/loops/vector.h"
+#include "kernels/cpu/loops/tiles.h"
 
 // The in-place Walsh-Hadamard transform down the rows of a panel.
 namespace rankone::kernels::cpu::CPU_CAPABILITY {
@@ -11,17 +11,26 @@ struct Window {
   uint64_t key;
   int index;
   T scale;
+  Span<const T>* ahead;  ///< What is left to fetch of the next panel.
 };
 
 template <int kRadix, Signs kSigns, class T>
 void butterfly_round(const Window<T> window, int64_t first, int64_t length, int64_t stride) {
   using V = Vector<T>;
   const int64_t gap = stride * kTile<T>;
+  // A panel takes four rounds or more, so this keeps pace with them.
+  constexpr int64_t kLine = 64 / sizeof(T);
+  constexpr int64_t kFetched = kRadix * kLanes<T> / 4;
+  auto [next, last] = *window.ahead;
   for (int64_t row = first; row < first + length; row += kRadix * stride) {
     const uint32_t sign_word =
         kSigns == Signs::Never ? 0 : hadamard_sign_word(window.key, window.index, row);
     T* group = window.rows + (row * kTile<T>);
     for (int64_t offset = 0; offset < gap; offset += kLanes<T>) {
+      if (next < last) {
+        for (int64_t i = 0; i < kFetched; i += kLine) __builtin_prefetch(next + i, 0, 2);
+        next += kFetched;
+      }
       V values[kRadix];
       RANKONE_UNROLL
       for (int i = 0; i < kRadix; ++i) values[i] = V::loadu(group + offset + (i * gap));
@@ -30,6 +39,7 @@ void butterfly_round(const Window<T> window, int64_t first, int64_t length, int6
       for (int i = 0; i < kRadix; ++i) values[i].store(group + offset + (i * gap));
     }
   }
+  window.ahead->begin = next;
 }
 
 template <Signs kSigns, class T>
@@ -60,21 +70,37 @@ void transform(const Window<T>& window, int64_t first, int64_t length) {
 }
 
 template <Signs kSigns, class T>
-void transform_window(T* panel, const HadamardWindows& windows, uint64_t key, int index) {
+void transform_window(T* panel, const HadamardWindows& windows, uint64_t key, int index,
+                      Span<const T>& ahead) {
   const T scale = 1 / std::sqrt(static_cast<T>(windows.length));
-  const Window<T> window{panel + (windows.start(index) * kTile<T>), key, index, scale};
+  const Window<T> window{panel + (windows.start(index) * kTile<T>), key, index, scale, &ahead};
   transform<kSigns>(window, 0, windows.length);
 }
 
 template <class T>
-void hadamard_forward(T* panel, const HadamardWindows& windows, uint64_t key) {
+void hadamard_forward(T* panel, const HadamardWindows& windows, uint64_t key, T* squares,
+                      Span<const T> ahead) {
+  using V = Vector<T>;
   for (int index = 0; index < windows.count; ++index) {
-    transform_window<Signs::Before>(panel, windows, key, index);
+    transform_window<Signs::Before>(panel, windows, key, index, ahead);
+  }
+  for (int64_t first = 0; first < windows.size; first += kLanes<T>) {
+    alignas(64) T by_row[kLanes<T> * kLanes<T>], by_lane[kLanes<T> * kLanes<T>];
+    for (int64_t i = 0; i < kLanes<T>; ++i) {
+      const T* row = panel + ((first + i) * kTile<T>);
+      const V low = V::loadu(row), high = V::loadu(row + kLanes<T>);
+      at::vec::fmadd(low, low, high * high).store(by_row + (i * kLanes<T>));
+    }
+    transpose_corner(by_row, kLanes<T>, by_lane, kLanes<T>, kLanes<T>, kLanes<T>);
+    V sum(0);
+    for (int64_t i = 0; i < kLanes<T>; ++i) sum = sum + V::loadu(by_lane + (i * kLanes<T>));
+    sum.store(squares + first);
   }
 }
 
 template <class T>
-void hadamard_back(T* panel, const HadamardWindows& windows, uint64_t key, const T* factors) {
+void hadamard_back(T* panel, const HadamardWindows& windows, uint64_t key, const T* factors,
+                   Span<const T> ahead) {
   for (int64_t row = 0; row < windows.size; ++row) {
     const Vector<T> factor(factors[row]);
     for (int64_t j = row * kTile<T>; j < (row + 1) * kTile<T>; j += kLanes<T>) {
@@ -82,12 +108,12 @@ void hadamard_back(T* panel, const HadamardWindows& windows, uint64_t key, const
     }
   }
   for (int index = windows.count - 1; index >= 0; --index) {
-    transform_window<Signs::After>(panel, windows, key, index);
+    transform_window<Signs::After>(panel, windows, key, index, ahead);
   }
 }
 
 template <class T>
-void row_factors(const Panels<T>& panels, int64_t band, T eps, T* factors) {
+void row_norms(const Panels<T>& panels, int64_t band, T* norms) {
   using V = Vector<T>;
   SquareSum<V> sums[kTile<T>];
   for (auto& sum : sums) sum = SquareSum<V>::zero();
@@ -105,7 +131,7 @@ void row_factors(const Panels<T>& panels, int64_t band, T eps, T* factors) {
   for (int64_t row = 0; row < kTile<T>; ++row) {
     auto total = SquareSum<T>::zero();
     add_lanes(sums[row], total);
-    factors[(band * kTile<T>)+row] = row_factor(norm_of(total), eps);
+    norms[row] = norm_of(total);
   }
 }
 

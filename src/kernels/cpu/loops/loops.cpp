@@ -5,6 +5,7 @@
 #include "kernels/cpu/loops/products.h"
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #include "kernels/cpu/loops/integers.h"
+#include "kernels/cpu/loops/lines.h"
 #include "kernels/cpu/loops/thin.h"
 #endif
 #ifdef CPU_CAPABILITY_AVX512
@@ -24,8 +25,8 @@ constexpr Loops<T> make_loops() noexcept {
           .symmetric_tiles = loops::symmetric_tiles<T>,
           .multiply_rows = loops::multiply_rows<T>,
           .hadamard_forward = loops::hadamard_forward<T>,
-          .row_factors = loops::row_factors<T>,
-          .hadamard_back = loops::hadamard_back<T>};
+          .hadamard_back = loops::hadamard_back<T>,
+          .row_norms = loops::row_norms<T>};
 }
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
@@ -37,6 +38,9 @@ constexpr IntegerLoops kIntegerLoops{.multiply = CPU_CAPABILITY::multiply_intege
                                      .add_scaled = CPU_CAPABILITY::add_scaled,
                                      .merge_rows = CPU_CAPABILITY::merge_rows,
                                      .transpose_tile = CPU_CAPABILITY::mirror_tile};
+constexpr LineLoops kLineLoops{.forward = CPU_CAPABILITY::line_forward,
+                               .back = CPU_CAPABILITY::line_back,
+                               .column_norms = CPU_CAPABILITY::column_norms};
 constexpr ThinLoops kThinLoops{.pack = CPU_CAPABILITY::move_thin<true>,
                                .unpack = CPU_CAPABILITY::move_thin<false>,
                                .gram = CPU_CAPABILITY::thin_gram,
@@ -44,6 +48,7 @@ constexpr ThinLoops kThinLoops{.pack = CPU_CAPABILITY::move_thin<true>,
 #else
 constexpr bool kHasFastProducts = false;
 constexpr IntegerLoops kIntegerLoops{};
+constexpr LineLoops kLineLoops{};
 constexpr ThinLoops kThinLoops{};
 #endif
 
@@ -61,6 +66,6 @@ constexpr PairLoops kPairLoops{};
 
 const Isa C10_CONCATENATE(kIsa, CPU_CAPABILITY){
     RANKONE_ISA_NAME, kHasFastProducts, make_loops<float>(), make_loops<double>(),
-    kPairLoops,       kIntegerLoops,    kThinLoops};
+    kPairLoops,       kIntegerLoops,    kLineLoops,          kThinLoops};
 
 }  // namespace rankone::kernels::cpu

@@ -71,6 +71,12 @@ void move_band(const Band<T>& band, const Panels<T>& panels) {
       move_edge_tile<kPack>(stored, pitch, rows, columns, transposed, tile);
       continue;
     }
+    if (!transposed && along + 1 < panels.count) {
+      // The hardware does not foresee the jump from panel to panel.
+      const T* next = tile_at(panels, index, along + 1);
+      for (int64_t i = 0; i < kTile<T> * kTile<T>; i += 64 / sizeof(T))
+        __builtin_prefetch(next + i, 0, 2);
+    }
     const T* from = kPack ? stored : tile;
     T* to = kPack ? tile : stored;
     const int64_t from_pitch = kPack ? pitch : kTile<T>;
