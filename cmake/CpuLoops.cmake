@@ -7,9 +7,10 @@ endif()
 set(flags_AVX2 -mavx2 -mfma -mf16c)
 set(flags_AVX512 ${flags_AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
 
+cmake_path(SET loops NORMALIZE "${CMAKE_CURRENT_LIST_DIR}/../src/kernels/cpu/loops/loops.cpp")
 foreach(isa IN LISTS isa_levels)
   string(TOLOWER ${isa} name)
-  add_library(rankone_${name} OBJECT src/kernels/cpu/loops/loops.cpp)
+  add_library(rankone_${name} OBJECT "${loops}")
   target_link_libraries(rankone_${name} PRIVATE rankone_settings)
   target_compile_definitions(rankone_${name} PRIVATE CPU_CAPABILITY=${isa} CPU_CAPABILITY_${isa}
                              RANKONE_ISA_NAME="${name}")

@@ -7,7 +7,7 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rankone_tests kernels/element_test.cpp)
+add_executable(rankone_tests kernels/cpu_kernels_test.cpp kernels/element_test.cpp)
 target_link_libraries(rankone_tests PRIVATE rankone rankone_settings GTest::gtest_main)
 target_precompile_headers(rankone_tests PRIVATE <gtest/gtest.h> <torch/torch.h>)
 # The time goes into compiling these files, not into running them.
