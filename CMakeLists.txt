@@ -6,6 +6,7 @@ project(rankone VERSION ${version} LANGUAGES CXX)
 
 option(RANKONE_PYTHON "Build the Python extension" OFF)
 option(RANKONE_PACKAGE "Build only what the Python package needs, in the least time" OFF)
+option(RANKONE_FRONTEND "Compile the libtorch front end even with RANKONE_PACKAGE" OFF)
 option(RANKONE_TESTS "Build the C++ tests" OFF)
 option(RANKONE_WERROR "Fail on warnings and on register spills" OFF)
 option(RANKONE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -64,7 +65,7 @@ endif()
 
 # By folder, so that a new potential is one file.
 set(patterns bases engine engine/distributed kernels/cpu linalg potentials presets routing)
-if(NOT RANKONE_PACKAGE) # the libtorch front end
+if(RANKONE_FRONTEND OR NOT RANKONE_PACKAGE)
   list(APPEND patterns frontend)
 endif()
 list(TRANSFORM patterns REPLACE "(.+)" "src/\\1/*.cpp")

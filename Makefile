@@ -9,7 +9,8 @@ JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
 CMAKE_FLAGS ?=
 
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Python compiles the few modules that are imported; pip would compile them all.
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # CMake builds the extension into python/rankone, so the editable install need only point there.
 INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation --editable
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
@@ -17,18 +18,24 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
 CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: build demo test lint tidy format sanitize install gpu-check clean
+.PHONY: build demo build-tests test lint tidy format sanitize clang aarch64 install-test install
+.PHONY: packages gpu-check clean
 
-$(VENV)/.recipes: pyproject.toml constraints.txt
+$(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(PIP) $(TORCH) scikit-build-core cmake ninja
+	touch $@
+
+$(VENV)/.recipes: pyproject.toml $(VENV)/.tools
 	$(INSTALL_EXTRAS) '.[recipes]'
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.recipes
 	$(INSTALL_EXTRAS) '.[$*]'
 	touch $@
+
+packages: $(VENV)/.test $(VENV)/.lint
 
 .DEFAULT_GOAL := build
 build: $(VENV)/.recipes
@@ -38,9 +45,11 @@ build: $(VENV)/.recipes
 demo: build
 	$(BIN)/rankone compare lm
 
-test: $(VENV)/.test
+build-tests: $(VENV)/.tools
 	$(CONFIGURE) -B $(BUILD) -DRANKONE_PYTHON=ON -DRANKONE_TESTS=ON $(CMAKE_FLAGS)
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+
+test: $(VENV)/.test build-tests
 	$(BIN)/ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
 	RANKONE_BUILD_DIR=$(abspath $(BUILD)) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 	$(MAKE) gpu-rehearse
@@ -73,6 +82,24 @@ sanitize: $(VENV)/.recipes
 		-DCMAKE_BUILD_TYPE=None $(CMAKE_FLAGS)
 	$(BIN)/cmake --build build/sanitize -j $(JOBS)
 	$(BIN)/ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
+
+# What pip builds, and the libtorch front end. No cache can be made, so pip's binary has to fit.
+clang: $(VENV)/.tools
+	CXX=clang++ RANKONE_CUDA=OFF CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation \
+		--no-deps --upgrade --target build/clang/site -Cbuild-dir=build/clang/cmake \
+		-Ccmake.define.RANKONE_FRONTEND=ON -Ccmake.define.RANKONE_WERROR=ON .
+	PYTHONPATH=build/clang/site RANKONE_CACHE=/dev/null OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m rankone check --device cpu
+
+aarch64: $(VENV)/.tools
+	$(BIN)/cmake -S tests/cpp/aarch64 -B build/aarch64 -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
+		-DRANKONE_TORCH_ROOT=$(wildcard $(abspath $(VENV))/lib/*/site-packages/torch)
+	$(BIN)/cmake --build build/aarch64 -j $(JOBS)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/kernel_tests --gtest_brief=1
+
+# Slow: it downloads two versions of torch, and installs the last commit beside each.
+install-test:
+	$(PYTHON) tests/install_test.py
 
 # The C++ library and its CMake package.
 PREFIX ?= $(abspath build/install)

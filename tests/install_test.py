@@ -1,0 +1,117 @@
+"""Installs the last commit as users do, outside the checkout, and upgrades torch under it.
+
+Each form of the package (a git URL, a wheel, an sdist) goes into two fresh environments: one with
+the system's CMake and CUDA toolkit in reach, and one with them hidden. They all see one torch, so
+it is downloaded and upgraded once. This script needs only the standard library.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+OLD, NEW = "2.11.0", "2.14.1"
+DESCRIBE = """
+import rankone, torch
+info = rankone.build_info()
+print(torch.__version__.partition("+")[0], info["torch"], bool(info["cuda"]))
+print(bool(torch.version.cuda))
+"""
+
+
+class Environment:
+    def __init__(self, folder, **variables):
+        venv.create(folder, symlinks=True, with_pip=True)
+        self.folder = folder
+        self.site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+        self.variables = os.environ | variables
+
+    def run(self, program, *arguments):
+        command = [self.folder / "bin" / program, *arguments]
+        print("$", *command, flush=True)
+        result = subprocess.run(command, env=self.variables, stdout=subprocess.PIPE, text=True)
+        if result.returncode != 0:
+            sys.exit(f"{result.stdout}\nThat failed with status {result.returncode}.")
+        return result.stdout
+
+    def install(self, *requirements):
+        self.run("pip", "install", "--quiet", "--no-compile", *requirements)
+
+
+def make_packages(work):
+    subprocess.run(["git", "clone", "--quiet", ROOT, work / "clone"], check=True)
+    tools = Environment(work / "tools")
+    tools.install("build")
+    tools.run("python", "-m", "build", "--outdir", work / "dist", work / "clone")
+    return {
+        "git": f"git+{(work / 'clone').as_uri()}",
+        "wheel": next((work / "dist").glob("*-py3-none-any.whl")),
+        "sdist": next((work / "dist").glob("*.tar.gz")),
+    }
+
+
+def hiding_variables(work):
+    """They hide CMake, Ninja and nvcc, the last also from CMake's look into /usr/local/cuda."""
+    visible = work / "bin"
+    visible.mkdir()
+    folders = reversed(os.get_exec_path())
+    programs = {path.name: path for folder in folders for path in Path(folder).glob("*")}
+    for name in programs.keys() - {"cmake", "ninja", "nvcc"}:
+        (visible / name).symlink_to(programs[name])
+    toolchain = work / "no_toolkit.cmake"
+    toolchain.write_text(
+        "set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)\n"
+        "set(CMAKE_IGNORE_PATH /usr/local/cuda /usr/local/cuda/bin)\n"
+    )
+    return {
+        "PATH": str(visible),
+        "CUDA_HOME": "",
+        "CUDA_PATH": "",
+        "CMAKE_TOOLCHAIN_FILE": str(toolchain),
+    }
+
+
+def check(user, torch):
+    user.run("rankone", "check", "--device", "cpu")
+    *found, has_cuda = user.run("python", "-c", DESCRIBE).split()
+    has_nvcc = shutil.which("nvcc", path=user.variables["PATH"]) is not None
+    expected = [torch, torch, str(has_nvcc and has_cuda == "True")]
+    if found != expected:
+        sys.exit(f"torch, the binary's torch and its CUDA kernels are {found}, not {expected}.")
+    print(f"{user.folder.name} passed with torch {torch}.", flush=True)
+
+
+def main(work):
+    os.chdir(work)
+    os.environ.pop("PYTHONPATH", None)
+    packages = make_packages(work)
+    shared = Environment(work / "shared")
+    shared.install(f"torch=={OLD}")
+    users = []
+    for tools, variables in {"in-reach": {}, "hidden": hiding_variables(work)}.items():
+        for form, package in packages.items():
+            # The forms have the same sources, so only the first has to compile.
+            cache = str(work / f"cache-{tools}")
+            user = Environment(work / f"{form}-{tools}", RANKONE_CACHE=cache, **variables)
+            (user.site / "torch.pth").write_text(f"{shared.site}\n")
+            user.install(package)
+            if (user.site / "torch").exists():
+                sys.exit(f"Installing {package} brought another torch.")
+            users.append(user)
+    for torch in (OLD, NEW):
+        shared.install(f"torch=={torch}")
+        for user in users:
+            check(user, torch)
+    binaries = list(work.glob("cache-*/*/_C.*.so"))
+    if len(binaries) != 4:
+        sys.exit(f"Expected one binary for each torch in each cache, but found {binaries}.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="rankone-install-") as name:
+        main(Path(name))
