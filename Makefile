@@ -6,6 +6,8 @@ BUILD ?= build/dev
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 # A compiler that includes torch takes up to 2 GB, so more than 8 of them outgrow a laptop.
 JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
+# OFF compiles file by file, which is quicker once you are editing C++.
+UNITY ?= ON
 CMAKE_FLAGS ?=
 
 BIN := $(abspath $(VENV))/bin
@@ -14,7 +16,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # CMake builds the extension into python/rankone, so the editable install need only point there.
 INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation --editable
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
-	-DPython_EXECUTABLE=$(BIN)/python
+	-DPython_EXECUTABLE=$(BIN)/python -DRANKONE_UNITY=$(UNITY)
 CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
@@ -61,12 +63,11 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/mypy
 	$(MAKE) tidy
 
-# Files are joined into batches, because parsing torch's headers takes most of the time.
 tidy: $(VENV)/.lint
 	$(CONFIGURE) -B build/tidy -DRANKONE_PYTHON=ON -DRANKONE_TESTS=ON -DRANKONE_CUDA=OFF \
-		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+		-DRANKONE_UNITY=ON
 	PATH=$(BIN):$$PATH run-clang-tidy.py -quiet -j $(JOBS) -p build/tidy \
-		-extra-arg=-Wno-unknown-warning-option -extra-arg=-fno-openmp '^(?!.*_deps)'
+		-extra-arg=-Wno-unknown-warning-option '^(?!.*_deps)'
 ifneq ($(CUDA_ROOT),)
 	$(BIN)/clang-tidy -quiet src/kernels/cuda/backend.cu -- -x cuda --cuda-host-only -nocudalib \
 		--cuda-path=$(CUDA_ROOT) -Wno-unknown-cuda-version -std=c++20 -Isrc -DRANKONE_CUDA_VERSION='""' \

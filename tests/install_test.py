@@ -1,8 +1,8 @@
 """Installs the last commit as users do, outside the checkout, and upgrades torch under it.
 
 Each form of the package (a git URL, a wheel, an sdist) goes into two fresh environments: one with
-the system's CMake and CUDA toolkit in reach, and one with them hidden. They all see one torch, so
-it is downloaded and upgraded once. This script needs only the standard library.
+the system's CMake and CUDA toolkit hidden, and one with them in reach. They all see one torch, so
+it is downloaded and upgraded once. This script needs ccache, and only the standard library.
 """
 
 import os
@@ -17,10 +17,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 OLD, NEW = "2.11.0", "2.14.1"
 DESCRIBE = """
-import rankone, torch
+import time, torch
+started = time.process_time()
+import rankone
+print(f"{time.process_time() - started:.2f}", bool(torch.version.cuda))
 info = rankone.build_info()
 print(torch.__version__.partition("+")[0], info["torch"], bool(info["cuda"]))
-print(bool(torch.version.cuda))
 """
 
 
@@ -33,14 +35,14 @@ class Environment:
 
     def run(self, program, *arguments):
         command = [self.folder / "bin" / program, *arguments]
-        print("$", *command, flush=True)
         result = subprocess.run(command, env=self.variables, stdout=subprocess.PIPE, text=True)
         if result.returncode != 0:
-            sys.exit(f"{result.stdout}\nThat failed with status {result.returncode}.")
+            sys.exit(f"{result.stdout}\n{command} failed with status {result.returncode}.")
         return result.stdout
 
-    def install(self, *requirements):
-        self.run("pip", "install", "--quiet", "--no-compile", *requirements)
+    def install(self, requirement):
+        print(f"{self.folder}: pip install {requirement}", flush=True)
+        self.run("pip", "install", "--quiet", "--no-compile", requirement)
 
 
 def make_packages(work):
@@ -72,46 +74,68 @@ def hiding_variables(work):
         "PATH": str(visible),
         "CUDA_HOME": "",
         "CUDA_PATH": "",
+        "LIBRARY_PATH": "",
         "CMAKE_TOOLCHAIN_FILE": str(toolchain),
     }
 
 
+def sharing_variables(folder):
+    """The three forms in `folder` share a binary, and all folders share what compiles alike."""
+    return {
+        "RANKONE_CACHE": str(folder / "cache"),
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CCACHE_DIR": str(folder.parent / "ccache"),
+        "CCACHE_BASEDIR": str(folder),
+        "CXXFLAGS": f"-fmacro-prefix-map={folder}=.",
+    }
+
+
+def cpu_seconds():
+    return os.times().children_user + os.times().children_system
+
+
 def check(user, torch):
+    started = cpu_seconds()
     user.run("rankone", "check", "--device", "cpu")
-    *found, has_cuda = user.run("python", "-c", DESCRIBE).split()
+    spent = cpu_seconds() - started
+    import_seconds, has_cuda, *found = user.run("python", "-c", DESCRIBE).split()
     has_nvcc = shutil.which("nvcc", path=user.variables["PATH"]) is not None
     expected = [torch, torch, str(has_nvcc and has_cuda == "True")]
     if found != expected:
         sys.exit(f"torch, the binary's torch and its CUDA kernels are {found}, not {expected}.")
-    print(f"{user.folder.name} passed with torch {torch}.", flush=True)
+    print(
+        f"{user.folder} passed with torch {torch}. CPU time: {spent:.0f} s for the check and any "
+        f"build, and {import_seconds} s for a later import, after torch's.",
+        flush=True,
+    )
 
 
 def main(work):
     os.chdir(work)
-    os.environ.pop("PYTHONPATH", None)
+    for name in ("PYTHONPATH", "RANKONE_CUDA"):
+        os.environ.pop(name, None)
     packages = make_packages(work)
     shared = Environment(work / "shared")
     shared.install(f"torch=={OLD}")
     users = []
-    for tools, variables in {"in-reach": {}, "hidden": hiding_variables(work)}.items():
+    for tools, variables in {"hidden": hiding_variables(work), "reach": {}}.items():
         for form, package in packages.items():
-            # The forms have the same sources, so only the first has to compile.
-            cache = str(work / f"cache-{tools}")
-            user = Environment(work / f"{form}-{tools}", RANKONE_CACHE=cache, **variables)
+            user = Environment(work / tools / form, **variables, **sharing_variables(work / tools))
             (user.site / "torch.pth").write_text(f"{shared.site}\n")
             user.install(package)
             if (user.site / "torch").exists():
                 sys.exit(f"Installing {package} brought another torch.")
             users.append(user)
-    for torch in (OLD, NEW):
-        shared.install(f"torch=={torch}")
-        for user in users:
-            check(user, torch)
-    binaries = list(work.glob("cache-*/*/_C.*.so"))
+    for user in users:
+        check(user, OLD)
+    shared.install(f"torch=={NEW}")
+    for user in users:
+        check(user, NEW)
+    binaries = list(work.glob("*/cache/*/_C.*.so"))
     if len(binaries) != 4:
         sys.exit(f"Expected one binary for each torch in each cache, but found {binaries}.")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="rankone-install-") as name:
-        main(Path(name))
+        main(Path(name).resolve())

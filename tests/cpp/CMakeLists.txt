@@ -7,16 +7,29 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rankone_tests kernels/cpu_kernels_test.cpp kernels/element_test.cpp)
-target_link_libraries(rankone_tests PRIVATE rankone rankone_settings GTest::gtest_main)
-target_precompile_headers(rankone_tests PRIVATE <gtest/gtest.h> <torch/torch.h>)
 # The time goes into compiling these files, not into running them.
 add_compile_options(-O0)
-target_compile_options(rankone_tests PRIVATE -O0)
+# For all files alike, since one with flags of its own is left out of a unity build.
+add_compile_definitions(RANKONE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures"
+                        RANKONE_CASES="${PROJECT_SOURCE_DIR}/tests/routing_cases.txt")
+
+file(GLOB sources CONFIGURE_DEPENDS optim/*_test.cpp potentials/*_test.cpp routing/*_test.cpp)
+add_executable(rankone_tests ${sources} kernels/cpu_kernels_test.cpp kernels/element_test.cpp)
+target_link_libraries(rankone_tests PRIVATE rankone rankone_settings GTest::gtest_main)
+target_precompile_headers(rankone_tests PRIVATE <gtest/gtest.h> <torch/torch.h>)
+
+# It links GoogleTest only to share the precompiled header.
+function(rankone_test_program name source)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE rankone rankone_settings GTest::gtest)
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${name} REUSE_FROM rankone_tests)
+  endif()
+endfunction()
+
 add_subdirectory(optim)
 add_subdirectory(kernels)
 add_subdirectory(potentials)
-add_subdirectory(routing)
 if(RANKONE_DISTRIBUTED AND RANKONE_PYTHON)
   add_subdirectory(distributed)
 endif()
