@@ -23,6 +23,9 @@
   RANKONE_OPTION(double, momentum) \
   RANKONE_OPTION(bool, nesterov)
 
+// "qkv" or "heads": attention's projections are cut into matrices of their own.
+#define RANKONE_MATRIX_OPTIONS RANKONE_OPTION(std::optional<std::string>, split_attention)
+
 #define RANKONE_NEWTON_SCHULZ_OPTIONS                                   \
   RANKONE_OPTION(int64_t, ns_steps)                                     \
   RANKONE_OPTION(std::optional<at::ScalarType>, ns_dtype)               \
@@ -48,12 +51,26 @@ class AdamWOverrides {
   RANKONE_OPTION(double, eps)
   RANKONE_OPTION(double, weight_decay)
 
+  /// Settings for one role, which then gets groups of its own.
+  Self& embedding(const AdamWOverrides& overrides) { return set_role("embedding.", overrides); }
+  Self& head(const AdamWOverrides& overrides) { return set_role("head.", overrides); }
+  Self& vector(const AdamWOverrides& overrides) { return set_role("vector.", overrides); }
+
  private:
   template <class>
   friend class CommonOptions;
 
   Self& set(const std::string& key, c10::IValue value) {
     values_.set(key, std::move(value));
+    return *this;
+  }
+
+  Self& set_role(const std::string& prefix, const AdamWOverrides& overrides) {
+    for (const auto& [key, value] : detail::Values(overrides.values_.given)) {
+      TORCH_CHECK_VALUE(key.find('.') == std::string::npos, "AdamW's roles do not nest, but got ",
+                        prefix, key);
+      set(prefix + key, value);
+    }
     return *this;
   }
 
@@ -103,6 +120,10 @@ class CommonOptions : public Options {
   bool stochastic_rounding() const { return values_.find("stochastic_rounding") != false; }
   Self& stochastic_rounding(bool value) { return set("stochastic_rounding", value); }
   RANKONE_OPTION(int64_t, seed)
+  /// An entry decays only where the update also shrinks it.
+  RANKONE_OPTION(bool, cautious_decay)
+  /// kBFloat16 or kInt8 narrows the momentum.
+  RANKONE_OPTION(std::optional<at::ScalarType>, state_dtype)
   /// For the optimizers that have them, and for a group whose rule is "adamw".
   RANKONE_OPTION(Betas, betas)
   RANKONE_OPTION(double, eps)

@@ -8,6 +8,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <exception>
 #include <iosfwd>
 #include <map>
 #include <memory>
@@ -31,14 +32,15 @@ struct Sharding;
 }  // namespace engine
 
 namespace frontend {
+struct Addition;
 struct Route;
-}
+}  // namespace frontend
 
 /// What `Optimizer::state()` holds for a weight that has been stepped.
 struct ParameterState : torch::optim::OptimizerCloneableParamState<ParameterState> {
   /// An int64 scalar on the weight's device.
   TORCH_ARG(at::Tensor, step);
-  /// Shaped like the weight, and at least float32.
+  /// Shaped like the weight, and at least float32 unless `state_dtype` is set.
   TORCH_ARG(at::Tensor, momentum_buffer);
   /// Defined only under Adam and AdamW.
   TORCH_ARG(at::Tensor, exp_avg_sq);
@@ -79,6 +81,9 @@ class Optimizer : public torch::optim::Optimizer {
   /// Each parameter's name, shape and rule, and why it got that rule.
   Routing routing() const;
 
+  /// The rate that each group's next step takes, lr * lr_ratio, by its rule or role.
+  std::map<std::string, double> rates() const;
+
   /// For ranks that hold the same weights and gradients: from now on, one of them computes each
   /// matrix's direction for all. This call, add_param_group and step are then collectives. All
   /// ranks throw unless they have the same parameters and options.
@@ -90,7 +95,7 @@ class Optimizer : public torch::optim::Optimizer {
   StepCounts step_counts() const;
 
   void save(torch::serialize::OutputArchive& archive) const override;
-  /// Takes a checkpoint's options and copies its state. On an error, nothing changes.
+  /// Takes a checkpoint's groups and options, and copies its state. On an error, nothing changes.
   void load(torch::serialize::InputArchive& archive) override;
 
  protected:
@@ -98,23 +103,35 @@ class Optimizer : public torch::optim::Optimizer {
 
   static std::vector<Group> as_groups(const std::vector<torch::optim::OptimizerParamGroup>& groups);
 
+  /// Makes `options` those of from_adamw, for AdamW's lr, betas, eps and weight_decay.
+  static void take_from_adamw(Options& options, const detail::Values& adamw,
+                              std::optional<double> matrix_lr);
+
  private:
+  using Groups = std::vector<std::vector<at::Tensor>>;
+
   detail::OptionValues& values_of(torch::optim::OptimizerOptions& options) const;
   const detail::OptionValues& values_of(const torch::optim::OptimizerOptions& options) const;
   std::string name_of(const at::Tensor& weight, int64_t index) const;
 
   /// Routes groups. The first takes the place of the group at `replaced`, if that is given.
   void append(const std::vector<Group>& groups, std::optional<size_t> replaced = {});
+  void append_here(const std::vector<Group>& groups, std::optional<size_t> replaced);
   /// Routes the groups that were added, or given new options, through libtorch's own methods.
   void route_pending() const;
   void reroute(size_t position);
   void join(std::shared_ptr<engine::distributed::Collectives> ranks);
-  /// A collective: all ranks throw unless they have the same groups.
-  void check_agreement(engine::distributed::Collectives& ranks) const;
-  std::vector<engine::Group> engine_groups() const;
+  /// A collective: all ranks throw unless they have the same groups, and none has a `refusal`.
+  void check_agreement(engine::distributed::Collectives& ranks,
+                       const std::exception_ptr& refusal = nullptr) const;
+  /// With `refusal`, an error in the options goes there instead of being thrown.
+  std::vector<engine::Group> engine_groups(std::exception_ptr* refusal = nullptr) const;
+  /// This optimizer's weights, in the groups that a checkpoint has them in.
+  Groups groups_of(torch::serialize::InputArchive& archive) const;
   void keep_state(const std::vector<engine::Group>& groups);
 
   std::unordered_map<const void*, std::shared_ptr<const frontend::Route>> routes_;
+  std::vector<std::shared_ptr<const frontend::Addition>> additions_;
   std::shared_ptr<const engine::distributed::Sharding> sharding_;
 };
 
@@ -129,6 +146,30 @@ class OptimizerWith : public Optimizer {
   explicit OptimizerWith(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                          const OptionsType& defaults = {})
       : rankone::Optimizer(as_groups(groups), defaults) {}
+};
+
+/// An optimizer that leaves to AdamW whatever is not a hidden matrix.
+template <class Derived, class OptionsType>
+class WithAdamW : public OptimizerWith<OptionsType> {
+ public:
+  using OptimizerWith<OptionsType>::OptimizerWith;
+
+  /// Replaces a tuned AdamW, given its torch::optim::AdamWOptions. Every group's lr is that one,
+  /// and the matrices step at `matrix_lr` when the schedule is at it, with the same decay a step.
+  template <class Params = Parameters, class AdamWOptions>
+  static Derived from_adamw(const Params& params, const AdamWOptions& adamw,
+                            std::optional<double> matrix_lr = {}, OptionsType options = {}) {
+    if constexpr (requires { adamw.amsgrad(); }) {
+      TORCH_CHECK_VALUE(!adamw.amsgrad(), "rankone's AdamW has no amsgrad");
+    }
+    rankone::Optimizer::take_from_adamw(options,
+                                        {{"lr", adamw.lr()},
+                                         {"betas", adamw.betas()},
+                                         {"eps", adamw.eps()},
+                                         {"weight_decay", adamw.weight_decay()}},
+                                        matrix_lr);
+    return Derived(params, options);
+  }
 };
 
 }  // namespace rankone

@@ -8,12 +8,13 @@ namespace rankone {
 struct NormalizedSGDOptions : CommonOptions<NormalizedSGDOptions> {
   static constexpr const char* kName = "NormalizedSGD";
   using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
   RANKONE_MOMENTUM_OPTIONS
 };
 
 /// Momentum SGD whose step has a fixed length for each matrix, the length of Muon's.
-struct NormalizedSGD : OptimizerWith<NormalizedSGDOptions> {
-  using OptimizerWith::OptimizerWith;
+struct NormalizedSGD : WithAdamW<NormalizedSGD, NormalizedSGDOptions> {
+  using WithAdamW::WithAdamW;
 };
 
 struct LionOptions : CommonOptions<LionOptions> {
@@ -29,6 +30,7 @@ struct Lion : OptimizerWith<LionOptions> {
 struct MuonOptions : CommonOptions<MuonOptions> {
   static constexpr const char* kName = "Muon";
   using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
   RANKONE_MOMENTUM_OPTIONS
   RANKONE_NEWTON_SCHULZ_OPTIONS
   /// "original" (or empty), "match_rms_adamw", "spectral_unclamped" or "none".
@@ -36,13 +38,14 @@ struct MuonOptions : CommonOptions<MuonOptions> {
 };
 
 /// Steps along the look-ahead with its singular values pushed to 1.
-struct Muon : OptimizerWith<MuonOptions> {
-  using OptimizerWith::OptimizerWith;
+struct Muon : WithAdamW<Muon, MuonOptions> {
+  using WithAdamW::WithAdamW;
 };
 
 struct SNSUOptions : CommonOptions<SNSUOptions> {
   static constexpr const char* kName = "SNSU";
   using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
   RANKONE_MOMENTUM_OPTIONS
   RANKONE_NEWTON_SCHULZ_OPTIONS
   RANKONE_OPTION(std::optional<std::string>, adjust_lr_fn)
@@ -50,26 +53,28 @@ struct SNSUOptions : CommonOptions<SNSUOptions> {
 };
 
 /// Muon on each of a few equal blocks of a matrix's rows.
-struct SNSU : OptimizerWith<SNSUOptions> {
-  using OptimizerWith::OptimizerWith;
+struct SNSU : WithAdamW<SNSU, SNSUOptions> {
+  using WithAdamW::WithAdamW;
 };
 
 struct ROBNOptions : CommonOptions<ROBNOptions> {
   static constexpr const char* kName = "ROBN";
   using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
   RANKONE_MOMENTUM_OPTIONS
   /// "hadamard", "gaussian" or "haar".
   RANKONE_OPTION(std::string, basis)
 };
 
 /// Normalizes the look-ahead's rows in a random orthogonal basis, drawn anew at each step.
-struct ROBN : OptimizerWith<ROBNOptions> {
-  using OptimizerWith::OptimizerWith;
+struct ROBN : WithAdamW<ROBN, ROBNOptions> {
+  using WithAdamW::WithAdamW;
 };
 
 struct OAMOptions : CommonOptions<OAMOptions> {
   static constexpr const char* kName = "OAM";
   using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
   RANKONE_NEWTON_SCHULZ_OPTIONS
   RANKONE_OPTION(double, attention_lr)
   RANKONE_OPTION(double, attention_momentum)
@@ -87,6 +92,7 @@ struct OAM : OptimizerWith<OAMOptions> {
 struct LionKOptions : CommonOptions<LionKOptions> {
   static constexpr const char* kName = "LionK";
   using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
   RANKONE_OPTION(std::optional<std::string>, adjust_lr_fn)
 
   /// Required.
@@ -98,12 +104,13 @@ struct LionKOptions : CommonOptions<LionKOptions> {
 };
 
 /// Steps against the direction that any Potential gives at the look-ahead.
-struct LionK : OptimizerWith<LionKOptions> {
-  using OptimizerWith::OptimizerWith;
+struct LionK : WithAdamW<LionK, LionKOptions> {
+  using WithAdamW::WithAdamW;
 };
 
 }  // namespace rankone
 
 #undef RANKONE_NEWTON_SCHULZ_OPTIONS
+#undef RANKONE_MATRIX_OPTIONS
 #undef RANKONE_MOMENTUM_OPTIONS
 #undef RANKONE_OPTION

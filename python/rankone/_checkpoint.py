@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-from rankone import _engine, _groups, _shards
+from rankone import _engine, _groups, _saved_routing, _shards
 from rankone._binary import _C
-from rankone._groups import Group
+from rankone._groups import Group, Record
 from rankone._ranks import Ranks
+from rankone._rates import FOLLOWERS
+from rankone._saved_routing import Match
 
 FORMAT_VERSION = 1
+_SCALES = ("momentum_buffer_scale", "exp_avg_scale")
 
 
 def stamp(optimizer: str) -> Group:
@@ -34,24 +37,32 @@ def is_ours(state_dict: Mapping[str, Any]) -> bool:
 
 
 def read(
-    state_dict: Mapping[str, Any], groups: Sequence[Group], optimizer: str, ranks: Ranks
-) -> tuple[list[Group], _engine.State]:
+    state_dict: Mapping[str, Any],
+    groups: Sequence[Group],
+    record: Record,
+    optimizer: str,
+    ranks: Ranks,
+) -> tuple[list[Group], _engine.State, list[Match]]:
     """Checked copies of the saved groups and state, for the parameters of `groups`."""
-    saved_groups, saved_state = state_dict["param_groups"], dict(state_dict["state"])
-    for saved in saved_groups:
+    saved_state = dict(state_dict["state"])
+    for saved in state_dict["param_groups"]:
         _check_stamp(saved, optimizer)
-    sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
-    if sizes != saved_sizes:
-        raise ValueError(
-            f"the checkpoint's groups hold {saved_sizes} parameters, but this optimizer's hold "
-            f"{sizes}; build it from the same module, parameters or groups as the saved one"
-        )
-    new_groups = [_upgraded(*pair, optimizer) for pair in zip(saved_groups, groups, strict=True)]
+    saved_groups = _saved_routing.with_own_keys(state_dict["param_groups"])
+    matches = _saved_routing.match(saved_groups, saved_state, groups, record)
+    params, new_groups = _engine.params_of(groups), []
+    names = [name for g in groups for name in g.get("param_names") or [None] * len(g["params"])]
+    for saved, (origin, members, followers) in zip(saved_groups, matches, strict=True):
+        group = _upgraded(saved, groups[origin], optimizer)
+        group["params"] = [params[index] for index in members]
+        own_names = [names[index] for index in members] if len(names) == len(params) else []
+        if own_names and all(own_names):
+            group.setdefault("param_names", own_names)
+        new_groups.append(group | ({FOLLOWERS: followers} if followers else {}))
     entries = [saved_state.pop(key, None) for saved in saved_groups for key in saved["params"]]
     state = _read_state(entries, new_groups, ranks)
     _engine.check(new_groups, ranks)
     # Like torch, keep what a wrapper stored beside the parameters' state.
-    return new_groups, state | copy.deepcopy(saved_state)
+    return new_groups, state | copy.deepcopy(saved_state), matches
 
 
 def fill_in_state(groups: Sequence[Group], state: _engine.State, ranks: Ranks) -> None:
@@ -91,8 +102,9 @@ def _check_stamp(saved: Group, optimizer: str) -> None:
 def _upgraded(saved: Group, current: Group, optimizer: str) -> Group:
     """A saved group of any format, in today's. An option that it lacks has its default."""
     preset = _groups.preset(optimizer)
-    kept = {"params", "param_names", *preset.of_process, *preset.keys & {"potential"}}
-    group = copy.deepcopy({key: value for key, value in saved.items() if key not in kept})
+    kept = {*preset.of_process, *preset.keys & {"potential"}}
+    dropped = {*kept, "params", FOLLOWERS}
+    group = copy.deepcopy({key: value for key, value in saved.items() if key not in dropped})
     for key in preset.keys & group.keys():
         if key.endswith("_dtype") and isinstance(group[key], str):
             group[key] = getattr(torch, group[key], group[key])
@@ -113,7 +125,11 @@ def _read_state(entries: Sequence[Any], groups: Sequence[Group], ranks: Ranks) -
     for index, (name, param, entry) in enumerate(weights):
         if not entry:
             continue
-        keys = declared.get(index, {})
+        # Whether the momentum has scales follows from the dtype that it was saved in.
+        keys = {
+            k: is_sharded for k, is_sharded in declared.get(index, {}).items() if k not in _SCALES
+        }
+        keys |= {key: entry[key].ndim == 2 for key in _SCALES if torch.is_tensor(entry.get(key))}
         if missing := [key for key in keys if entry.get(key) is None]:
             raise ValueError(
                 f"the checkpoint's state of {name} lacks {missing}; it has {list(entry)}"
@@ -122,8 +138,13 @@ def _read_state(entries: Sequence[Any], groups: Sequence[Group], ranks: Ranks) -
         ours[param] = {
             key: _shards.part_of(name, param, key, entry[key], keys[key]) for key in keys
         }
-        ours[param]["step"] = torch.as_tensor(entry["step"])
+        ours[param]["step"] = _as_count(entry["step"])
     engine = _engine.read(groups, ours, ranks)
     for param, entry in _engine.placed(engine.load_state(), engine, groups).items():
         state[param].update(entry)
     return state
+
+
+def _as_count(step: Any) -> torch.Tensor:
+    """The engine checks its range, so even an integer past 64 bits has to reach it."""
+    return step if torch.is_tensor(step) else torch.tensor(float(step), dtype=torch.float64)

@@ -1,7 +1,7 @@
 """Hands parameter groups and their state to the C++ engine. This runs at every step."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,7 +53,7 @@ def read(groups: Sequence[Group], state: State, ranks: Ranks) -> _C.Groups:
     return _C.Groups(ranks.localize(pack(groups, state)))
 
 
-def check(groups: Sequence[Group], ranks: Ranks, start: int = 0) -> None:
+def check(groups: Sequence[Group], ranks: Ranks, start: int = 0) -> _C.Groups:
     """Raise if a step would refuse these settings or shapes."""
     # Frozen and complex tensors are welcome for as long as they get no gradient.
     packed = pack(groups, {}, start)
@@ -64,7 +64,9 @@ def check(groups: Sequence[Group], ranks: Ranks, start: int = 0) -> None:
     packed = ranks.localize(packed)
     for _, weights in packed if ranks.shares else ():  # a shard has forgotten that it is trainable
         weights[:] = [(*each[:2], each[2].detach().requires_grad_(), *each[3:]) for each in weights]
-    _C.Groups(packed).check()
+    engine = _C.Groups(packed)
+    engine.check()
+    return engine
 
 
 def params_of(groups: Sequence[Group]) -> list[torch.Tensor]:
@@ -91,16 +93,31 @@ def step(
     groups: Sequence[Group],
     state: State,
     ranks: Ranks,
+    vectors: Container[torch.Tensor],
     grad_scale: torch.Tensor | None,
     found_inf: torch.Tensor | None,
 ) -> None:
-    """Step all groups or none, and keep the state that the engine had to create."""
-    engine = read(groups, state, ranks)
-    engine.step(grad_scale, found_inf)
-    if ranks.shares:
-        _shards.mark_changed(params_of(groups))
-    for param, entry in placed(engine.created(), engine, groups).items():
-        state.setdefault(param, {}).update(entry)
+    """Step all groups or none, and keep the state that the engine had to create.
+
+    `vectors` are the parameters that had fewer than two dimensions when the optimizer got them.
+    """
+    params = params_of(groups)
+    engine = _C.Groups(ranks.localize(pack(groups, state)), is_for_a_step=True)
+    engine.check_not_flattened(lambda at: params[at] in vectors or _shards.is_dtensor(params[at]))
+
+    def keep() -> None:
+        for param, entry in placed(engine.created(), engine, groups).items():
+            state.setdefault(param, {}).update(entry)
+
+    try:
+        engine.step(grad_scale, found_inf)
+        if ranks.shares:
+            _shards.mark_changed(params)
+        keep()
+    except BaseException:
+        # Ctrl-C arrives when the weights have already moved. A refusal leaves nothing to keep.
+        keep()
+        raise
 
 
 def observe(

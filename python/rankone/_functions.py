@@ -8,6 +8,7 @@ import torch
 from rankone._binary import _C
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
+_MUON = _C.preset("Muon")["defaults"]
 
 
 def check_tensor(function: str, given: Any) -> None:
@@ -17,9 +18,9 @@ def check_tensor(function: str, given: Any) -> None:
 
 def orthogonalize(
     m: torch.Tensor,
-    ns_steps: int = 5,
-    ns_coefficients: Coefficients = "jordan",
-    eps: float = 1e-15,
+    ns_steps: int = _MUON["ns_steps"],
+    ns_coefficients: Coefficients = _MUON["ns_coefficients"],
+    eps: float = _MUON["eps"],
     *,
     ns_dtype: torch.dtype | None = None,
     fused: bool | None = None,

@@ -1,14 +1,15 @@
 """Has src/presets/ turn the user's groups into complete ones, and keeps what it does not know."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from numbers import Real
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from rankone import _facts
 from rankone._binary import _C
+from rankone._rates import FOLLOWERS
 from rankone._routing import Rule
 
 Group = dict[str, Any]
@@ -32,6 +33,7 @@ class Given(NamedTuple):
 
     settings: Group
     weights: list[tuple[torch.Tensor, _C.Facts]]
+    has_duplicates: bool
 
 
 class Placement(NamedTuple):
@@ -42,25 +44,21 @@ class Placement(NamedTuple):
     order: tuple[int, int]  # the user's group that listed it, and where
 
 
-class CapturableGroup(Group):
-    """A group whose `lr` is a tensor on its parameters' device, for a captured graph to read.
+@dataclasses.dataclass
+class Record:
+    """What an optimizer remembers of the groups that it was given."""
 
-    Replaying a graph runs no Python, so a number assigned to "lr" goes into that tensor at once.
-    """
+    at_once: int = 0  # how many the constructor got
+    sizes: list[int] = dataclasses.field(default_factory=list)
+    placements: list[Placement] = dataclasses.field(default_factory=list)
+    vectors: set[torch.Tensor] = dataclasses.field(default_factory=set)
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == "lr" and isinstance(value, Real) and isinstance(self.get(key), torch.Tensor):
-            self[key].fill_(value)
-        else:
-            super().__setitem__(key, value)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            self[key] = value
-
-    def place_lr(self) -> None:
-        device = self["params"][0].device if self["params"] else None
-        self["lr"] = torch.as_tensor(self["lr"], dtype=torch.float32, device=device)
+    def placements_of(self, groups: Sequence[Group]) -> list[Placement]:
+        count = sum(len(group["params"]) for group in groups)
+        if count == len(self.placements):
+            return self.placements
+        # Someone has edited `param_groups` directly.
+        return [Placement("", "", (0, index)) for index in range(count)]
 
 
 def plain(value: Any) -> Any:
@@ -82,12 +80,17 @@ def read_given(group: Any, optimizer: str) -> Given:
     known = preset(optimizer).keys
     settings = {key: plain(value) if key in known else value for key, value in group.items()}
     params = settings.pop("params")
+    settings.pop(FOLLOWERS, None)
+    if settings.get("use_fallback") and "adamw" in known:  # timm's word for it
+        settings.setdefault("rule", "adamw")
     if "param_names" in settings:
         names, params = list(settings.pop("param_names")), list(params)
         if len(names) != len(params):
             raise ValueError(f"param_names has {len(names)} names for {len(params)} params")
         params = zip(names, params, strict=True)
-    return Given(settings, _facts.read_weights(params))
+    params = list(params) if isinstance(params, Iterator) else params
+    weights = _facts.read_weights(params)
+    return Given(settings, weights, isinstance(params, list | tuple) and len(params) > len(weights))
 
 
 def complete(
@@ -97,21 +100,39 @@ def complete(
 
     `earlier` counts the groups that the user has given before.
     """
-    described = [([facts for _, facts in weights], settings) for settings, weights in given]
+    described = [([facts for _, facts in weights], settings) for settings, weights, _ in given]
     made, doubts = _C.complete_groups(optimizer, defaults, described, earlier == 0)
     groups, placements, known = [], [], preset(optimizer).keys
-    for source, values, members in made:
-        settings, weights = given[source]
-        group: Group = {"params": [weights[position][0] for position, _ in members]}
-        group |= {key: value for key, value in settings.items() if key not in known}
+    # What a wrapper has added to the defaults. torch adds "differentiable" to a copy's.
+    foreign = {
+        k: v for k, v in defaults.items() if k not in {*known, "matrix_lr", "differentiable"}
+    }
+    for position, (source, values, members, is_undecayed) in enumerate(made):
+        settings, weights, _ = given[source]
+        group: Group = {"params": [weights[at][0] for at, _ in members]}
+        group |= foreign | {key: value for key, value in settings.items() if key not in known}
+        if position >= len(given) and isinstance(group.get("name"), str):
+            group["name"] = _name_of_part(group["name"], values, is_undecayed, groups)
         # The user's own objects stay, since a tensor is read anew at each step.
         meant = defaults | settings
         group |= {k: meant[k] if k in meant and meant[k] == v else v for k, v in values.items()}
-        names = [weights[position][1].name for position, _ in members]
+        names = [weights[at][1].name for at, _ in members]
         if names and all(names):
             group["param_names"] = names
-        groups.append(CapturableGroup(group) if values["capturable"] else group)
+        groups.append(group)
         placements += [
             Placement(values["rule"], why, (earlier + source, at)) for at, why in members
         ]
+    if any(each.has_duplicates for each in given):
+        doubts.append(
+            "got a parameter group with duplicate parameters, and steps each of them once"
+        )
     return groups, placements, doubts
+
+
+def _name_of_part(name: str, values: Group, is_undecayed: bool, others: Sequence[Group]) -> str:
+    """Loggers need distinct names. The first part of a user's group keeps the name itself."""
+    rule = values["rule"] if isinstance(values["rule"], str) else "fused"
+    words = (name, rule, values.get("adamw_role"), is_undecayed and "no_decay")
+    name = "/".join(filter(None, words))
+    return f"{name}/{len(others)}" if any(g.get("name") == name for g in others) else name

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rankone._groups import preset
-from rankone._optimizer import Optimizer, Options, Params
+from rankone._optimizer import Options, Params, WithAdamW
 from rankone._presets import _arguments
 from rankone.potentials import Potential
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class LionK(Optimizer):
+class LionK(WithAdamW):
     """Steps against the direction that any potential gives at the look-ahead.
 
         D = potential.direction(N)

@@ -1,18 +1,17 @@
 """Rewrites the state dicts of torch.optim.Muon, torch.optim.AdamW and lion-pytorch as ours."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankone import _engine
 from rankone._groups import Group, plain
+from rankone._saved_routing import unwrapped
 
 _SOURCES = {"muon": "torch.optim.Muon", "adamw": "torch.optim.AdamW", "lion": "lion-pytorch"}
 _STATE = {"muon": {"momentum_buffer"}, "adamw": {"exp_avg", "exp_avg_sq"}, "lion": {"exp_avg"}}
 _DROPPED = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _DROPPED |= {"amsgrad", "decoupled_weight_decay"}
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # with those that torch's schedulers add
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class _Saved(NamedTuple):
@@ -98,9 +97,9 @@ def _match(rule: str, saved: list[_Saved], names: list[str], indices: list[int])
             f"the checkpoint has {len(saved)} parameters under {_SOURCES[rule]}, but this "
             f"optimizer has {len(indices)} under rule {rule!r}; {remedy}"
         )
-    names = [_WRAPPERS.sub("", name) for name in names]
+    names = [unwrapped(name) for name in names]
     wanted = [names[index] for index in indices]
-    by_name = {_WRAPPERS.sub("", member.name or ""): member for member in saved}
+    by_name = {unwrapped(member.name or ""): member for member in saved}
     if len(by_name) < len(saved) or not by_name.keys() <= set(names):
         return saved
     if strays := sorted(by_name.keys() - set(wanted)):

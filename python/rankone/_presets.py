@@ -16,13 +16,13 @@ import torch
 
 from rankone._functions import Coefficients
 from rankone._groups import preset
-from rankone._optimizer import Optimizer, Options, Params
+from rankone._optimizer import Optimizer, Options, Params, WithAdamW
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class NormalizedSGD(Optimizer):
+class NormalizedSGD(WithAdamW):
     """Momentum SGD whose step has a fixed length for each matrix, the length of Muon's.
 
         D = √min(rows, columns) N / max(‖N‖_F, eps)
@@ -82,7 +82,7 @@ class Lion(Optimizer):
         super().__init__(params, options, **_arguments(locals()))
 
 
-class Muon(Optimizer):
+class Muon(WithAdamW):
     """Steps along the look-ahead with its singular values pushed to 1.
 
         D = NewtonSchulz(N) ≈ U Vᵀ,  where N = U Σ Vᵀ
@@ -118,7 +118,7 @@ class Muon(Optimizer):
         super().__init__(params, options, **_arguments(locals()))
 
 
-class SNSU(Optimizer):
+class SNSU(WithAdamW):
     """Muon on each of `blocks` equal blocks of a matrix's rows.
 
         D = [NewtonSchulz(N₁); ...; NewtonSchulz(N_blocks)]
@@ -154,7 +154,7 @@ class SNSU(Optimizer):
         super().__init__(params, options, **_arguments(locals()))
 
 
-class ROBN(Optimizer):
+class ROBN(WithAdamW):
     """Normalizes the look-ahead's rows in a random orthogonal basis A, drawn anew at each step.
 
         Y = Aᵀ N,  D = A [Yᵢ / (‖Yᵢ‖ + ε)]      with N turned so that it is tall

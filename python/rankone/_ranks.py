@@ -51,30 +51,55 @@ class Ranks:
         self._links: dict[str, _Link] = {}
         self._mesh_groups: dict[DeviceMesh, dist.ProcessGroup] = {}
         self._shardings: dict[torch.Tensor, _C.Sharding | None] = {}
+        self._device = torch.device("cpu")  # for groups that take no CPU tensors
+        if process_group is not None:
+            self._link_to(process_group)
 
     def __deepcopy__(self, memo: object) -> Ranks:
-        return Ranks(self._process_group, self.shares)
+        copy = Ranks(self._process_group, self.shares)
+        copy._device = self._device
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A process group means nothing in another process, and the updates do not depend on it.
         return Ranks, (None, self.shares)
 
-    def check_agreement(self, groups: Sequence[_Group]) -> None:
-        """A collective: all ranks raise unless they have the same parameters and settings."""
-        self.shares |= any(_shards.is_dtensor(each[2]) for _, weights in groups for each in weights)
-        facts: dict[_Link, tuple[torch.device, list[str]]] = {}
-        for position, (settings, weights) in enumerate(groups if self.shares else ()):
+    def meet(self, params: Sequence[torch.Tensor]) -> None:
+        """Find the ranks that hold these parameters, in an order that routing has no say in."""
+        self.shares |= any(map(_shards.is_dtensor, params))
+        for param in params if self.shares else ():
+            self._link_of(param)
+            kind = param.device_mesh.device_type if _shards.is_dtensor(param) else param.device.type
+            if kind not in ("cpu", "meta"):
+                self._device = param.device if param.device.type == kind else torch.device(kind)
+
+    def check_agreement(
+        self, groups: Sequence[_Group], first: int = 0, error: Exception | None = None
+    ) -> None:
+        """A collective: all ranks raise unless they have the same parameters and settings.
+
+        `first` is the position of these groups. A rank with an `error` tells the others of it.
+        """
+        facts: dict[_Link, list[str]] = {}
+        for position, (settings, weights) in enumerate(groups if self.shares else (), first):
             described = set()
             for name, index, param, *_ in weights:
                 if link := self._link_of(param):
-                    _, found = facts.setdefault(link, (param.device, []))
+                    found = facts.setdefault(link, [])
                     found.append(_describe_parameter(name, index, param))
                     if link not in described:
                         lines = _C.describe(settings["optimizer"], settings).splitlines()
                         found += [f"{line} in group {position}" for line in lines]
                         described.add(link)
-        for link, (device, found) in facts.items():
-            link.ranks.check_agreement(device, found)
+        for link in self._links.values():
+            try:
+                link.ranks.check_agreement(
+                    self._device, facts.get(link, []), None if error is None else str(error)
+                )
+            except ValueError as disagreement:
+                error = error or disagreement
+        if error is not None:
+            raise error
 
     def localize(self, groups: list[_Group]) -> list[_Group]:
         """The groups with this rank's shards in place of DTensors, and with their shardings."""
@@ -118,8 +143,9 @@ class Ranks:
         group = self._process_group
         if _shards.is_dtensor(param):
             group = None if _is_elsewhere(param) else self._group_of(param.device_mesh)
-        if group is None:
-            return None
+        return None if group is None else self._link_to(group)
+
+    def _link_to(self, group: dist.ProcessGroup) -> _Link:
         if group.group_name not in self._links:
             self._links[group.group_name] = _Link(group, _C.Ranks(group.group_name))
         return self._links[group.group_name]

@@ -21,13 +21,26 @@ Sharding sharding_from(std::shared_ptr<Collectives> ranks, std::vector<int64_t> 
   return sharding;
 }
 
+/// With an `error`, this only tells the other ranks of it: Python raises it.
+void check_agreement(Collectives& ranks, at::Device device, std::vector<std::string> facts,
+                     const std::optional<std::string>& error) {
+  struct Told : std::runtime_error {
+    using runtime_error::runtime_error;
+  };
+  try {
+    engine::distributed::check_agreement(ranks, device, std::move(facts),
+                                         error ? std::make_exception_ptr(Told(*error)) : nullptr);
+  } catch (const Told&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 }  // namespace
 
 void define_distributed(py::module_& module) {
   using namespace py::literals;
   py::class_<Collectives, std::shared_ptr<Collectives>>(module, "Ranks", py::module_local())
       .def(py::init(&engine::distributed::collectives_named), "group_name"_a)
-      .def("check_agreement", &engine::distributed::check_agreement, "device"_a, "facts"_a,
+      .def("check_agreement", &bindings::check_agreement, "device"_a, "facts"_a, "error"_a,
            py::call_guard<py::gil_scoped_release>())
       .def("counts", [](const Collectives& ranks) {
         const auto& [bytes_sent, collectives, matrices, flops] = ranks.counts;

@@ -32,35 +32,29 @@ void read_state(const py::dict& state, const engine::Group& group, engine::Weigh
   }
 }
 
-engine::Group group_from(const py::dict& values, const py::list& weights) {
-  at::Tensor device_lr;
-  const auto settings =
-      read_settings(py::cast<std::string>(values["optimizer"]), values, &device_lr);
-  engine::Group group = presets::to_engine(settings);
-  group.device_lr = std::move(device_lr);
-  group.weights.reserve(weights.size());
-  for (const py::handle item : weights) {
-    const auto parts = py::cast<py::tuple>(item);
-    const auto param = py::cast<at::Tensor>(parts[2]);
-    engine::Weight& weight = group.weights.emplace_back(engine::Weight{
-        py::cast<std::string>(parts[0]), py::cast<int64_t>(parts[1]), param, param.grad()});
-    if (!parts[3].is_none()) read_state(parts[3], group, weight);
-    if (parts.size() == 4) continue;
-    weight.grad = py::cast<OptionalTensor>(parts[4]).value_or(at::Tensor());
-    weight.sharding = py::cast<std::shared_ptr<engine::distributed::Sharding>>(parts[5]);
-  }
-  return group;
-}
-
 class Groups {
  public:
   using States = std::map<int64_t, engine::State>;
 
-  explicit Groups(const std::vector<std::pair<py::dict, py::list>>& groups) {
+  /// With `is_for_a_step`, an error waits for `step`, which tells the other ranks of it.
+  Groups(const std::vector<std::pair<py::dict, py::list>>& groups, bool is_for_a_step)
+      : defers_errors_(is_for_a_step) {
     groups_.reserve(groups.size());
-    for (const auto& [values, weights] : groups) groups_.push_back(group_from(values, weights));
+    for (const auto& [values, weights] : groups) add(values, weights);
     for_each_weight([&](const engine::Group& /*group*/, const engine::Weight& weight) {
       if (weight.state.empty()) stateless_.push_back(&weight);
+    });
+  }
+
+  void note_agreement() const { engine::distributed::note_agreement(groups_); }
+
+  void check_not_flattened(const py::function& was_a_vector) {
+    attempt([&] {
+      for (const engine::Group& group : groups_) {
+        presets::check_not_flattened(group, [&](const engine::Weight& weight) {
+          return py::cast<bool>(was_a_vector(weight.index));
+        });
+      }
     });
   }
 
@@ -69,13 +63,15 @@ class Groups {
   }
 
   void step(const OptionalTensor& scale, const OptionalTensor& found_inf) {
-    engine::distributed::step(groups_,
-                              {scale.value_or(at::Tensor()), found_inf.value_or(at::Tensor())});
+    engine::distributed::step(
+        groups_, {scale.value_or(at::Tensor()), found_inf.value_or(at::Tensor())}, refusal_);
+    has_stepped_ = true;
   }
 
-  /// The state that a step had to create.
+  /// The state that a step had to create, unless it was refused.
   States created() const {
     States states;
+    if (!has_stepped_) return states;
     for (const engine::Weight* weight : stateless_) {
       if (!weight->state.empty()) states[weight->index] = weight->state;
     }
@@ -118,6 +114,40 @@ class Groups {
 
  private:
   template <class Function>
+  void attempt(const Function& function) {
+    try {
+      function();
+    } catch (const std::exception&) {
+      if (!defers_errors_) throw;
+      if (!refusal_) refusal_ = std::current_exception();
+    }
+  }
+
+  void add(const py::dict& values, const py::list& weights) {
+    engine::Group& group = groups_.emplace_back();
+    attempt([&] {
+      at::Tensor device_lr;
+      const auto settings =
+          read_settings(py::cast<std::string>(values["optimizer"]), values, &device_lr);
+      group = presets::to_engine(settings);
+      group.device_lr = std::move(device_lr);
+      const bool is_on_ranks = !weights.empty() && py::len(weights[0]) > 4;
+      if (is_on_ranks) group.description = presets::describe(settings);
+    });
+    group.weights.reserve(weights.size());
+    for (const py::handle item : weights) {
+      const auto parts = py::cast<py::tuple>(item);
+      const auto param = py::cast<at::Tensor>(parts[2]);
+      engine::Weight& weight = group.weights.emplace_back(engine::Weight{
+          py::cast<std::string>(parts[0]), py::cast<int64_t>(parts[1]), param, param.grad()});
+      if (!parts[3].is_none()) attempt([&] { read_state(parts[3], group, weight); });
+      if (parts.size() == 4) continue;
+      weight.grad = py::cast<OptionalTensor>(parts[4]).value_or(at::Tensor());
+      weight.sharding = py::cast<std::shared_ptr<engine::distributed::Sharding>>(parts[5]);
+    }
+  }
+
+  template <class Function>
   void for_each_weight(const Function& function) {
     for (engine::Group& group : groups_) {
       for (engine::Weight& weight : group.weights) function(group, weight);
@@ -126,6 +156,9 @@ class Groups {
 
   std::vector<engine::Group> groups_;
   std::vector<const engine::Weight*> stateless_;
+  bool defers_errors_;
+  std::exception_ptr refusal_;
+  bool has_stepped_ = false;
 };
 
 py::list observe(Groups& groups, const OptionalTensor& scale) {
@@ -150,7 +183,10 @@ py::list observe(Groups& groups, const OptionalTensor& scale) {
 void define_groups(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> release;
   py::class_<Groups>(module, "Groups", py::module_local())
-      .def(py::init<std::vector<std::pair<py::dict, py::list>>>())
+      .def(py::init<std::vector<std::pair<py::dict, py::list>>, bool>(), py::arg("groups"),
+           py::arg("is_for_a_step") = false)
+      .def("note_agreement", &Groups::note_agreement)
+      .def("check_not_flattened", &Groups::check_not_flattened)
       .def("check", &Groups::check)
       .def("step", &Groups::step, release)
       .def("created", &Groups::created)

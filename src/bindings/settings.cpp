@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "presets/groups.h"
+#include "presets/rates.h"
 
 namespace rankone::bindings {
 namespace {
@@ -97,18 +98,28 @@ std::string_view key_of(py::handle key) {
   return py::isinstance<py::str>(key) ? py::cast<std::string_view>(key) : "";
 }
 
-presets::Values adam_values_from(py::handle nested, const Preset& preset) {
+presets::Values adam_values_from(py::handle nested, const Preset& preset,
+                                 const std::string& role = "") {
+  const bool takes_roles = role.empty() && !preset.adam_leads();
   const auto refuse = [&] {
     std::string keys = "a dict of some of lr";
     for (const auto& [key, option] : preset.adam.options) keys += ", " + key;
-    return py::value_error(complaint(preset.adam.name, keys, nested));
+    for (const auto& [name, _] : presets::kRoles) keys += takes_roles ? c10::str(", ", name) : "";
+    const std::string whose = preset.adam.name + (role.empty() ? "" : "'s " + role);
+    return py::value_error(complaint(whose, keys, nested));
   };
   if (!py::isinstance<py::dict>(nested)) throw refuse();
   presets::Values values;
   for (const auto [handle, value] : py::cast<py::dict>(nested)) {
     const std::string key(key_of(handle));
+    const auto is_key = [&](const auto& each) { return each.first == key; };
+    if (takes_roles && std::ranges::any_of(presets::kRoles, is_key)) {
+      values.merge(adam_values_from(value, preset, key));
+      continue;
+    }
     if (key != "lr" && key != "lr_ratio" && !preset.adam.options.contains(key)) throw refuse();
-    values[key] = value_from(value, preset.adam.name + "'s " + key, preset.all.at(key).kind);
+    const std::string path = role.empty() ? key : c10::str(role, '.', key);
+    values[path] = value_from(value, preset.adam.name + "'s " + path, preset.all.at(key).kind);
   }
   return values;
 }
@@ -145,9 +156,19 @@ py::tuple complete_groups(const std::string& optimizer, const py::dict& own,
     py::list members;
     for (const auto& member : routed.members)
       members.append(py::make_tuple(member.position, member.reason));
-    complete.append(py::make_tuple(source, values, members));
+    complete.append(py::make_tuple(source, values, members, routed.treatment.is_undecayed));
   }
   return py::make_tuple(complete, made.doubts);
+}
+
+auto rates(std::string_view optimizer,
+           const std::vector<std::tuple<py::dict, std::string, double, int64_t>>& groups) {
+  std::vector<presets::RatedGroup> rated;
+  rated.reserve(groups.size());
+  for (const auto& [values, name, initial_lr, steps] : groups) {
+    rated.push_back({read_settings(optimizer, values), name, initial_lr, steps});
+  }
+  return presets::rates_of(rated);
 }
 
 py::dict describe_preset(std::string_view optimizer) {
@@ -163,6 +184,7 @@ py::dict describe_preset(std::string_view optimizer) {
     keys.add(key);
   }
   keys.add(preset.adam.name);
+  keys.attr("discard")("matrix_lr");  // Only the optimizer has one.
   if (preset.own.takes_potential) keys.add("potential");
   return py::dict("defaults"_a = defaults, "keys"_a = keys, "of_process"_a = of_process);
 }
@@ -214,6 +236,10 @@ std::shared_ptr<Potential> read_potential(std::string_view kind, const py::dict&
 void define_presets(py::module_& module) {
   module.def("preset", describe_preset);
   module.def("complete_groups", complete_groups);
+  module.def("default_matrix_lr", [](std::string_view optimizer, const py::dict& defaults) {
+    return presets::default_matrix_lr(read_settings(optimizer, defaults));
+  });
+  module.def("rates", rates);
   module.def("check_saved", [](std::string_view optimizer, const py::dict& group) {
     presets::check_saved(read_settings(optimizer, group));
   });

@@ -12,7 +12,7 @@
 #include "engine/distributed/step.h"
 #include "engine/sharding.h"
 #include "frontend/route.h"
-#include "presets/groups.h"
+#include "presets/rates.h"
 
 namespace rankone {
 namespace {
@@ -80,17 +80,50 @@ void Optimizer::add_param_group(const Parameters& params, const Options& options
   append({Group(params, options)});
 }
 
+void Optimizer::take_from_adamw(Options& options, const detail::Values& adamw,
+                                std::optional<double> matrix_lr) {
+  OptionValues& values = options.values_;
+  for (const char* key : {"lr", "weight_decay"}) values.given[key] = adamw.at(key);
+  for (const char* key : {"betas", "eps"}) values.adamw.emplace(key, adamw.at(key));
+  values.set("matrix_lr", matrix_lr ? *matrix_lr : presets::default_matrix_lr(values));
+}
+
 void Optimizer::append(const std::vector<Group>& groups, std::optional<size_t> replaced) {
   if (!replaced) route_pending();
-  const OptionValues& defaults = values_of(*defaults_);
-  std::vector<presets::GivenGroup> given;
-  for (const Group& group : groups) {
-    given.push_back(
-        {{}, group.options_ ? values_of(*group.options_) : OptionValues(defaults.optimizer)});
-    for (const auto& weight : *group.params_.weights_) given.back().weights.push_back(weight.facts);
+  if (!sharding_ || replaced) return append_here(groups, replaced);
+  const size_t count = param_groups_.size();
+  std::exception_ptr refusal;
+  try {
+    append_here(groups, replaced);
+  } catch (const c10::Error&) {
+    refusal = std::current_exception();
   }
-  const auto made =
-      presets::complete_groups(given, defaults, param_groups_.empty(), routing::Language::Cpp);
+  try {
+    check_agreement(*sharding_->ranks, refusal);
+  } catch (const c10::Error&) {
+    if (!refusal) additions_.pop_back();
+    while (param_groups_.size() > count) {
+      for (const auto& weight : param_groups_.back().params()) {
+        routes_.erase(weight.unsafeGetTensorImpl());
+      }
+      param_groups_.pop_back();
+    }
+    throw;
+  }
+  engine::distributed::note_agreement(engine_groups());
+}
+
+void Optimizer::append_here(const std::vector<Group>& groups, std::optional<size_t> replaced) {
+  const OptionValues& defaults = values_of(*defaults_);
+  frontend::Addition addition{.replaced = replaced};
+  for (const Group& group : groups) {
+    addition.weights.push_back(group.params_.weights_);
+    addition.settings.push_back(group.options_ ? values_of(*group.options_)
+                                               : OptionValues(defaults.optimizer));
+  }
+  const auto made = addition.complete(defaults, param_groups_.empty());
+  int64_t earlier = 0;
+  for (const auto& each : additions_) earlier += each->replaced ? 0 : std::ssize(each->weights);
 
   std::unordered_set<const void*> seen;
   for (size_t position = 0; position < param_groups_.size(); ++position) {
@@ -117,23 +150,25 @@ void Optimizer::append(const std::vector<Group>& groups, std::optional<size_t> r
       // It is welcome for as long as it gets no gradient.
       if (weight.param.is_complex()) checked.weights.pop_back();
       added.back().params().push_back(weight.param);
+      std::vector listed{earlier + static_cast<int64_t>(source),
+                         static_cast<int64_t>(member.position)};
+      if (replaced && routes_.contains(key)) listed = routes_.at(key)->listed;
       routes[key] = std::make_shared<frontend::Route>(
-          frontend::Route{weight, routed.treatment.rules, member.reason});
+          frontend::Route{weight, routed.treatment.rules, member.reason, listed});
     }
     engine::distributed::check_group(checked);
   }
   for (const std::string& doubt : made.doubts)
     TORCH_WARN("rankone::", defaults.optimizer, " ", doubt);
 
+  // A group that came through libtorch's own add_param_group is new, though it replaces itself.
+  if (replaced && !routes.empty() && !routes_.contains(routes.begin()->first)) {
+    addition.replaced.reset();
+  }
   for (auto& [key, route] : routes) routes_[key] = std::move(route);
   if (replaced) param_groups_[*replaced] = std::move(added.front());
   std::move(added.begin() + (replaced ? 1 : 0), added.end(), std::back_inserter(param_groups_));
-  try {
-    if (sharding_ && !replaced) check_agreement(*sharding_->ranks);
-  } catch (const c10::ValueError&) {
-    for (size_t i = 0; i < added.size(); ++i) param_groups_.pop_back();
-    throw;
-  }
+  additions_.push_back(std::make_shared<frontend::Addition>(std::move(addition)));
 }
 
 void Optimizer::route_pending() const {
@@ -165,12 +200,19 @@ void Optimizer::reroute(size_t position) {
   append({group}, position);
 }
 
-std::vector<engine::Group> Optimizer::engine_groups() const {
+std::vector<engine::Group> Optimizer::engine_groups(std::exception_ptr* refusal) const {
   route_pending();
   std::vector<engine::Group> groups;
   int64_t index = 0;
   for (const auto& ours : param_groups_) {
-    engine::Group& group = groups.emplace_back(presets::to_engine(values_of(ours.options())));
+    engine::Group& group = groups.emplace_back();
+    try {
+      group = presets::to_engine(values_of(ours.options()));
+      if (sharding_) group.description = presets::describe(values_of(ours.options()));
+    } catch (const c10::Error&) {
+      if (refusal == nullptr) throw;
+      if (!*refusal) *refusal = std::current_exception();
+    }
     group.weights.reserve(ours.params().size());
     for (const at::Tensor& param : ours.params()) {
       engine::Weight& weight = group.weights.emplace_back(
@@ -214,8 +256,18 @@ at::Tensor Optimizer::step(LossClosure closure) {
     loss = closure();
   }
   const at::NoGradGuard no_grad;
-  auto groups = engine_groups();
-  engine::distributed::step(groups);
+  std::exception_ptr refusal;
+  auto groups = engine_groups(&refusal);
+  const auto was_a_vector = [&](const engine::Weight& weight) {
+    const auto route = routes_.find(weight.param.unsafeGetTensorImpl());
+    return route != routes_.end() && route->second->weight.facts.shape.size() < 2;
+  };
+  try {
+    for (const engine::Group& group : groups) presets::check_not_flattened(group, was_a_vector);
+  } catch (const c10::Error&) {
+    if (!refusal) refusal = std::current_exception();
+  }
+  engine::distributed::step(groups, {}, refusal);
   keep_state(groups);
   return loss;
 }
@@ -234,6 +286,21 @@ Routing Optimizer::routing() const {
     }
   }
   return routing;
+}
+
+std::map<std::string, double> Optimizer::rates() const {
+  std::vector<presets::RatedGroup> groups;
+  for (const engine::Group& group : engine_groups()) {
+    auto& rated =
+        groups.emplace_back(presets::RatedGroup{values_of(param_groups_[groups.size()].options())});
+    for (const engine::Weight& weight : group.weights) {
+      if (group.warmup_steps == 0 || weight.state.empty()) continue;
+      rated.steps = weight.state.at("step").item<int64_t>();
+      break;
+    }
+  }
+  const auto rates = presets::rates_of(groups);
+  return {rates.begin(), rates.end()};
 }
 
 std::ostream& operator<<(std::ostream& out, const Routing& routing) {

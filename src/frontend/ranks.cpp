@@ -4,6 +4,7 @@
 
 #include "engine/distributed/agreement.h"
 #include "engine/distributed/sharding.h"
+#include "engine/distributed/step.h"
 #include "presets/settings.h"
 
 namespace rankone {
@@ -27,9 +28,10 @@ void Optimizer::join(std::shared_ptr<Collectives> ranks) {
   route_pending();
   check_agreement(*ranks);
   sharding_ = std::make_shared<const Sharding>(Sharding{std::move(ranks)});
+  engine::distributed::note_agreement(engine_groups());
 }
 
-void Optimizer::check_agreement(Collectives& ranks) const {
+void Optimizer::check_agreement(Collectives& ranks, const std::exception_ptr& refusal) const {
   std::vector<std::string> facts;
   at::Device device = at::kCPU;
   int64_t index = 0;
@@ -46,7 +48,7 @@ void Optimizer::check_agreement(Collectives& ranks) const {
       facts.push_back(c10::str(line, " in group ", position));
     }
   }
-  engine::distributed::check_agreement(ranks, device, facts);
+  engine::distributed::check_agreement(ranks, device, facts, refusal);
 }
 
 }  // namespace rankone

@@ -1,7 +1,10 @@
 #include "presets/groups.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
+
+#include "routing/version_1.h"
 
 namespace rankone::presets {
 namespace {
@@ -21,6 +24,23 @@ Values values_of(const Options& options, const Settings& defaults) {
   return values;
 }
 
+/// AdamW's settings for all roles, under those of this one.
+Values for_role(const Values& all, const std::string& role) {
+  Values values;
+  for (const auto& [key, value] : all) {
+    if (key == without_role(key)) values.emplace(key, value);
+    if (key.starts_with(role + '.')) values[without_role(key)] = value;
+  }
+  return values;
+}
+
+std::string name_of(std::optional<routing::Role> role) {
+  for (const auto& [name, each] : kRoles) {
+    if (each == role) return name;
+  }
+  return "";
+}
+
 /// Completes the groups that are made from one of the user's.
 class Completion {
  public:
@@ -37,6 +57,22 @@ class Completion {
     overrides_ = overlay(given_.adamw, given_.adam_part);
   }
 
+  /// Wrappers copy the optimizer's arguments into every group. Such a copy says nothing of the
+  /// group, and must not hand the matrices' rate or decay to AdamW.
+  void forget_copied_defaults() {
+    std::erase_if(given_.given, [&](const auto& item) {
+      const auto& [key, value] = item;
+      if (!preset_.arguments.contains(key) || value != defaults_.find(key)) return false;
+      const bool adamw_has_own = defaults_.adamw.contains(key);
+      if (!asked_.empty()) return adamw_has_own && uses(asked_, preset_.adam);
+      // Where nothing decays, the vectors need no group of their own.
+      return key != "weight_decay" || value.toDouble() != 0 || adamw_has_own ||
+             std::ranges::any_of(defaults_.adamw, [](const auto& each) {
+               return without_role(each.first) == "weight_decay";
+             });
+    });
+  }
+
   routing::Request request(routing::Language language) const {
     routing::Request request{preset_.takes, preset_.own.name, preset_.adam.name, asked_};
     request.layout = given_.get<std::optional<std::string>>("layout");
@@ -44,6 +80,17 @@ class Completion {
     request.split = given_.get<std::vector<int64_t>>("split");
     request.separates_undecayed = !preset_.adam_leads() && !given_.given.contains("weight_decay") &&
                                   !overrides_.contains("weight_decay");
+    Settings chosen = defaults_;
+    chosen.given = overlay(chosen.given, given_.given);
+    request.split_attention = split_attention_of(chosen);
+    const Values adamw = overlay(defaults_.adamw, overrides_);
+    for (const auto& [name, role] : kRoles) {
+      const std::string prefix = std::string(name) + '.';
+      const auto first = adamw.lower_bound(prefix);
+      if (first != adamw.end() && first->first.starts_with(prefix)) {
+        request.separated_roles.push_back(role);
+      }
+    }
     request.language = language;
     return request;
   }
@@ -52,7 +99,8 @@ class Completion {
   Settings complete(const routing::Treatment& treatment, bool beside_matrices) const {
     const bool has_own = uses(treatment.rules, preset_.own);
     const bool has_adam = uses(treatment.rules, preset_.adam);
-    const Rates rates = rates_of(has_own, has_adam);
+    const std::string role = name_of(treatment.role);
+    const Rates rates = rates_of(has_own, has_adam, role);
     Values own = own_values();
     Values adam = adam_values(treatment, beside_matrices);
     own["lr_ratio"] = rates.own_ratio;
@@ -74,6 +122,9 @@ class Completion {
     group.set("layout", treatment.layout);
     group.set("transposed", treatment.transposed);
     group.set("split", treatment.split);
+    if (treatment.split.empty()) group.given.erase("split_of");
+    if (!treatment.split_of.empty()) group.set("split_of", treatment.split_of);
+    if (!role.empty()) group.set("adamw_role", role);
     return group;
   }
 
@@ -84,16 +135,31 @@ class Completion {
     double adam_ratio;
   };
 
-  Rates rates_of(bool has_own, bool has_adam) const {
+  /// After from_adamw, the matrices' rate over AdamW's, in whose terms lr and weight_decay then
+  /// are.
+  std::optional<double> matrix_multiple() const {
+    if (!preset_.has_adamw_part() || defaults_.find("matrix_lr").isNone()) return {};
+    const auto matrix_lr = defaults_.get<double>("matrix_lr");
+    const auto lr = defaults_.get<double>("lr");
+    TORCH_CHECK_VALUE(lr > 0, "matrix_lr needs an lr above 0, but got ", lr);
+    TORCH_CHECK_VALUE(std::isfinite(matrix_lr), "matrix_lr must be finite, but got ", matrix_lr);
+    return matrix_lr / lr;
+  }
+
+  Rates rates_of(bool has_own, bool has_adam, const std::string& role) const {
     const auto given_or = [&](const std::string& key, double fallback) {
       return number_or(given_.given, key, fallback);
     };
     const auto main = defaults_.get<double>("lr");
-    const double usual = preset_.adam_leads() ? main : std::min(main, kLargestDefaultAdamRate);
+    const std::optional<double> multiple = matrix_multiple();
+    const double usual =
+        preset_.adam_leads() || multiple ? main : std::min(main, kLargestDefaultAdamRate);
     const double own =
+        multiple.value_or(1) *
         given_or(preset_.own_rate, given_or("lr", defaults_.get<double>(preset_.own_rate)));
     const double adam =
-        number_or(overrides_, "lr", given_or("lr", number_or(defaults_.adamw, "lr", usual)));
+        number_or(for_role(overrides_, role), "lr",
+                  given_or("lr", number_or(for_role(defaults_.adamw, role), "lr", usual)));
     double lr = given_or("lr", main);
     if (lr == 0) lr = std::max(has_own ? own : 0, has_adam ? adam : 0);  // There is no ratio to 0.
     const Rates rates{lr, lr == 0 ? 1 : own / lr, lr == 0 ? 1 : adam / lr};
@@ -120,6 +186,13 @@ class Completion {
     if (preset_.adam_leads() && !(is_alone && values.contains("weight_decay"))) {
       values["weight_decay"] = 0.0;
     }
+    // A step decays by lr * weight_decay, as much as under AdamW. A complete group is taken as it
+    // is.
+    const bool is_complete = !asked_.empty() && given_.given.contains("lr_ratio") &&
+                             given_.given.contains("weight_decay");
+    if (const auto multiple = matrix_multiple(); multiple && !is_complete) {
+      values["weight_decay"] = values.at("weight_decay").toDouble() / *multiple;
+    }
     return values;
   }
 
@@ -135,14 +208,16 @@ class Completion {
       return beside_matrices && item.first != "weight_decay" &&
              preset_.own.options.contains(item.first);
     });
-    return overlay(overlay(overlay(values, defaults_.adamw), meant), overrides_);
+    const std::string role = name_of(treatment.role);
+    return overlay(overlay(overlay(values, for_role(defaults_.adamw, role)), meant),
+                   for_role(overrides_, role));
   }
 
   const Preset& preset_;
   const Settings& defaults_;
   Settings given_;
   Rules asked_;       ///< The group's `rule`, or none.
-  Values overrides_;  ///< The group's own for its Adam.
+  Values overrides_;  ///< The group's own for its Adam, of every role.
 };
 
 }  // namespace
@@ -160,7 +235,8 @@ void check_defaults(const Settings& defaults) {
 }
 
 CompleteGroups complete_groups(std::span<const GivenGroup> given, const Settings& defaults,
-                               bool is_whole_optimizer, routing::Language language) {
+                               bool is_whole_optimizer, routing::Language language,
+                               bool as_version_1) {
   const Preset& preset = preset_named(defaults.optimizer);
   CompleteGroups made;
   std::vector<routing::Routes> routes;
@@ -170,8 +246,10 @@ CompleteGroups complete_groups(std::span<const GivenGroup> given, const Settings
     }
   };
   for (size_t source = 0; source < given.size(); ++source) {
-    const Completion completion(given[source].settings, defaults);
-    routes.push_back(routing::route(given[source].weights, completion.request(language)));
+    Completion completion(given[source].settings, defaults);
+    if (!as_version_1) completion.forget_copied_defaults();
+    const auto route = as_version_1 ? routing::route_as_version_1 : routing::route;
+    routes.push_back(route(given[source].weights, completion.request(language)));
     const auto& groups = routes.back().groups;
     const bool has_matrices = uses(groups.front().treatment.rules, preset.own);
     for (const routing::Group& group : groups) {

@@ -27,7 +27,9 @@ struct CompleteGroups {
 /// Throws if an optimizer's own settings are bad, whether or not any group would use them.
 void check_defaults(const Settings& defaults);
 
+/// `as_version_1` gives the groups of libtorch's first archives, which do not say what they hold.
 CompleteGroups complete_groups(std::span<const GivenGroup> given, const Settings& defaults,
-                               bool is_whole_optimizer, routing::Language language);
+                               bool is_whole_optimizer, routing::Language language,
+                               bool as_version_1 = false);
 
 }  // namespace rankone::presets

@@ -40,6 +40,15 @@ engine::Layout layout_of(const std::optional<std::string>& name) {
   return engine::Layout::Stack;
 }
 
+std::optional<at::ScalarType> state_dtype_of(const Settings& settings) {
+  const auto dtype = settings.get<std::optional<at::ScalarType>>("state_dtype");
+  if (!dtype || dtype == at::kFloat) return {};
+  TORCH_CHECK_VALUE(dtype == at::kBFloat16 || dtype == at::kChar,
+                    "state_dtype must be float32, bfloat16 or int8, but got ",
+                    c10::getDtypeNames(*dtype).first);
+  return dtype;
+}
+
 engine::Rule make_rule(const Rule& row, const Settings& settings) {
   engine::Rule rule = row.make(settings);
   rule.lr_ratio = settings.get<double>("lr_ratio");
@@ -81,12 +90,23 @@ bool uses(const Rules& rules, const Rule& rule) {
   return std::ranges::find(rules, rule.name) != rules.end();
 }
 
+std::string without_role(const std::string& key) { return key.substr(key.find('.') + 1); }
+
+routing::SplitAttention split_attention_of(const Settings& settings) {
+  using enum routing::SplitAttention;
+  if (!preset_named(settings.optimizer).all.contains("split_attention")) return No;
+  const auto name = settings.get<std::optional<std::string>>("split_attention");
+  TORCH_CHECK_VALUE(!name || name == "qkv" || name == "heads",
+                    "split_attention must be 'qkv' or 'heads', but got '", *name, "'");
+  return !name ? No : name == "qkv" ? Qkv : Heads;
+}
+
 void check_ranges(const Settings& settings) {
   const Preset& preset = preset_named(settings.optimizer);
   for (const auto& [key, value] : settings.given) check_range(key, preset.all.at(key).kind, value);
   for (const Values* nested : {&settings.adamw, &settings.adam_part}) {
     for (const auto& [key, value] : *nested) {
-      check_range(preset.adam.name + "'s " + key, preset.all.at(key).kind, value);
+      check_range(preset.adam.name + "'s " + key, preset.all.at(without_role(key)).kind, value);
     }
   }
   for (const std::string& rule : settings.get<Rules>("rule")) {
@@ -113,6 +133,8 @@ engine::Group to_engine(const Settings& settings) {
   };
   read("lr", group.lr);
   read("split", group.split);
+  read("split_of", group.split_of);
+  read("cautious_decay", group.cautious_decay);
   read("transposed", group.transposed);
   read("maximize", group.maximize);
   read("fused", group.fused);
@@ -122,7 +144,24 @@ engine::Group to_engine(const Settings& settings) {
   if (std::isinf(group.max_grad_norm.value_or(0))) group.max_grad_norm.reset();
   group.layout = layout_of(settings.get<std::optional<std::string>>("layout"));
   group.stochastic_rounding = settings.get<std::optional<bool>>("stochastic_rounding") != false;
+  group.state_dtype = state_dtype_of(settings);
+  TORCH_CHECK_VALUE(group.split_of.empty() || group.split_of.size() == group.split.size(),
+                    "split_of must have a size for each part of split, but has ",
+                    group.split_of.size(), " for ", group.split.size());
   return group;
+}
+
+void check_not_flattened(const engine::Group& group,
+                         const std::function<bool(const engine::Weight&)>& was_a_vector) {
+  if (std::ranges::all_of(group.rules, &engine::Rule::is_entrywise)) return;
+  for (const engine::Weight& weight : group.weights) {
+    TORCH_CHECK_VALUE(
+        weight.whole_sizes().size() > 1 || !weight.grad.defined() || was_a_vector(weight),
+        weight.name, " has shape ", weight.whole_sizes(),
+        ", but its group's rule needs the matrices that the optimizer was built with. Something ",
+        "has replaced them by a flat vector, as DeepSpeed's ZeRO and FSDP1 do. Use FSDP2, or DDP ",
+        "with process_group.");
+  }
 }
 
 std::string describe(const Settings& group) {
@@ -132,7 +171,8 @@ std::string describe(const Settings& group) {
     text += key + '=' + text_of(group.find(key), option.kind) + '\n';
   }
   for (const auto& [key, value] : group.adam_part) {
-    text += preset.adam.name + "'s " + key + '=' + text_of(value, preset.all.at(key).kind) + '\n';
+    text += preset.adam.name + "'s " + key + '=' +
+            text_of(value, preset.all.at(without_role(key)).kind) + '\n';
   }
   return group.potential ? text + "potential=" + group.potential->name() + '\n' : text;
 }

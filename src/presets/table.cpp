@@ -83,6 +83,10 @@ Options option(const char* key, Kind kind, c10::IValue fallback = {}) {
   return {{key, {kind, std::move(fallback)}}};
 }
 
+Options optional(const char* key, Kind kind, c10::IValue fallback = {}) {
+  return {{key, {kind, std::move(fallback), /*is_optional=*/true}}};
+}
+
 std::vector<Preset> rows() {
   using enum Kind;
   using enum routing::Takes;
@@ -99,6 +103,8 @@ std::vector<Preset> rows() {
   const Options adam_betas = option("betas", Kind::Betas, Pair(0.9, 0.999));
   const Rule adamw{"adamw", decay(0.1) | adam_betas | eps(1e-8),
                    [](const Settings& s) { return adam_rule(s, true); }, "exp_avg"};
+  const MatrixRate orthogonal{0.02, 20};
+  const MatrixRate normalized{0.004, 2};
 
   return {
       {"NormalizedSGD", HiddenMatrices, lr(1e-3),
@@ -106,20 +112,20 @@ std::vector<Preset> rows() {
             [](const Settings& s) {
               return with_momentum(s, std::make_shared<Frobenius>(s.get<double>("eps")));
             }},
-       adamw},
+       adamw, normalized},
       {"Lion", Everything, lr(1e-4),
        Rule{"lion", lion, [](const Settings& s) { return with_betas(s, std::make_shared<L1>()); },
             "exp_avg"},
        adamw},
-      {"Muon", HiddenMatrices, lr(1e-3), Rule{"muon", muon, like_muon<Nuclear>}, adamw},
+      {"Muon", HiddenMatrices, lr(1e-3), Rule{"muon", muon, like_muon<Nuclear>}, adamw, orthogonal},
       {"SNSU", HiddenMatrices, lr(3e-3),
        Rule{"snsu", muon | decay(0.07) | option("blocks", Count, 2),
             [](const Settings& s) { return like_muon<SplitNuclear>(s, s.get<int64_t>("blocks")); }},
-       adamw},
+       adamw, orthogonal},
       {"ROBN", HiddenMatrices, lr(1.5e-3),
        Rule{"robn", decay(0.07) | momentum | eps(1e-8) | option("basis", Name, "hadamard"),
             robn_rule},
-       adamw},
+       adamw, normalized},
       {"OAM", QueryAndKey, lr(1e-3) | option("attention_lr", Rate, 0.015),
        Rule{"attention",
             newton_schulz | option("ns_steps", Count, 3) |
@@ -128,6 +134,7 @@ std::vector<Preset> rows() {
        Rule{"adam", decay(0.1) | eps(1e-8) | option("bias_correction", Flag, false),
             [](const Settings& s) { return adam_rule(s, s.get<bool>("bias_correction")); },
             "exp_avg"},
+       std::nullopt,
        // torch's cyclic schedulers expect betas in every group.
        adam_betas | option("warmup_steps", Count, 1000) | option("max_grad_norm", Limit, 2.0),
        "attention_lr"},
@@ -145,10 +152,16 @@ std::vector<Preset> make_table() {
       {"fused", {.kind = OptionalFlag, .is_of_process = true}},
       {"capturable", {.kind = Flag, .fallback = false, .is_of_process = true}},
       {"seed", {Count, 0}},
-      {"stochastic_rounding", {OptionalFlag}}};
+      {"stochastic_rounding", {OptionalFlag}},
+      {"cautious_decay", {.kind = Flag, .fallback = false, .is_optional = true}},
+      {"state_dtype", {.kind = OptionalDtype, .is_optional = true, .is_of_process = true}}};
   std::vector<Preset> table = rows();
   for (Preset& row : table) {
     row.shared = row.shared | of_every_optimizer;
+    if (row.takes != routing::Takes::Everything) {
+      row.shared = row.shared | optional("split_attention", OptionalName);
+    }
+    if (row.has_adamw_part()) row.rates = row.rates | optional("matrix_lr", Limit);
     row.arguments = row.rates | row.shared | row.own.options;
     if (row.adam_leads()) row.arguments = row.arguments | row.adam.options;
     row.all = group_keys() | row.adam.options | row.arguments;
@@ -166,13 +179,14 @@ const Preset& preset_named(std::string_view name) {
 }
 
 const Options& group_keys() {
-  static const Options keys{{"rule", {Kind::Rules, std::vector<std::string>()}},
-                            {"layout", {Kind::OptionalName}},
-                            {"split", {Kind::Sizes, std::vector<int64_t>()}},
-                            {"transposed", {Kind::Flag, false}},
-                            {"lr_ratio", {Kind::Rate, 1.0}},
-                            // torch's schedulers add it to the groups whose momentum they cycle.
-                            {"max_momentum", {Kind::Rate, 0.0, /*is_optional=*/true}}};
+  using enum Kind;
+  static const Options keys =
+      option("rule", Rules, std::vector<std::string>()) | option("layout", OptionalName) |
+      option("split", Sizes, std::vector<int64_t>()) | option("transposed", Flag, false) |
+      option("lr_ratio", Rate, 1.0) | optional("split_of", Sizes, std::vector<int64_t>()) |
+      optional("adamw_role", OptionalName) |
+      // torch's schedulers add it to the groups whose momentum they cycle.
+      optional("max_momentum", Rate, 0.0);
   return keys;
 }
 

@@ -2,8 +2,10 @@
 
 #include <rankone/detail/option_values.h>
 
+#include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -44,6 +46,12 @@ struct Option {
 
 using Options = std::map<std::string, Option, std::less<>>;
 
+/// What from_adamw makes the matrices' rate: the smaller of `cap` and `multiple` times AdamW's.
+struct MatrixRate {
+  double cap;
+  double multiple;
+};
+
 struct Rule {
   std::string name;
   Options options;
@@ -58,6 +66,7 @@ struct Preset {
   Options rates;  ///< "lr", and the own rule's rate if that is another.
   Rule own;
   Rule adam;
+  std::optional<MatrixRate> matrix_rate;
   Options shared;  ///< What each of its groups holds, whatever the rule.
   std::string own_rate = "lr";
   Options arguments;  ///< What the optimizer takes; filled in from the above.
@@ -65,12 +74,19 @@ struct Preset {
 
   /// Whether the optimizer's lr, eps and weight_decay are its Adam's, and not its own rule's.
   bool adam_leads() const { return own_rate != "lr"; }
+  bool has_adamw_part() const { return takes == routing::Takes::HiddenMatrices; }
 };
 
 const Preset& preset_named(std::string_view name);
 
 /// The options that only groups have.
 const Options& group_keys();
+
+/// AdamW's settings for one of these are stored under "<role>.<key>".
+inline constexpr std::array<std::pair<const char*, routing::Role>, 3> kRoles{
+    {{"embedding", routing::Role::Embedding},
+     {"head", routing::Role::Head},
+     {"vector", routing::Role::Vector}}};
 
 NewtonSchulzOptions newton_schulz_of(const Settings& settings);
 

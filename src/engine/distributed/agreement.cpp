@@ -26,14 +26,33 @@ at::Tensor gather_text(Collectives& ranks, at::Device device, const std::string&
 
 }  // namespace
 
-void check_agreement(Collectives& ranks, at::Device device, const std::vector<std::string>& facts) {
+std::string describe_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& ours) {
+    return "an error (" + ours.msg() + ")";
+  } catch (const std::exception& other) {
+    return c10::str("an error (", other.what(), ")");
+  }
+}
+
+void check_agreement(Collectives& ranks, at::Device device, std::vector<std::string> facts,
+                     const std::exception_ptr& refusal) {
   const auto keep_counts = c10::make_scope_exit([&, last = ranks.counts] { ranks.counts = last; });
-  check_agreement_in_step(ranks, device, facts);
+  facts.insert(facts.begin(), refusal ? describe_error(refusal) : "valid settings");
+  try {
+    check_agreement_in_step(ranks, device, facts);
+  } catch (const c10::ValueError&) {
+    if (!refusal) throw;
+  }
+  if (refusal) std::rethrow_exception(refusal);
 }
 
 void check_agreement_in_step(Collectives& ranks, at::Device device,
                              const std::vector<std::string>& facts) {
   if (ranks.takes_cpu_tensors()) device = at::kCPU;
+  TORCH_CHECK_VALUE(!device.is_cpu() || ranks.takes_cpu_tensors(), "the weights are on the CPU",
+                    kNeedsCpuBackend);
   const c10::DeviceGuard guard(device);
   std::string text;
   for (const std::string& fact : facts) text.append(fact).push_back('\0');

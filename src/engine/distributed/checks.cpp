@@ -1,5 +1,6 @@
 #include "engine/distributed/checks.h"
 
+#include <sstream>
 #include <utility>
 
 #include "engine/distributed/agreement.h"
@@ -19,34 +20,49 @@ bool may_communicate(const Weight& weight, const Group& group) {
   return false;
 }
 
-/// The process groups that a step could use, whichever gradients it has.
-std::vector<Collectives*> groups_to_check(std::span<const Group> groups) {
-  std::vector<Collectives*> found;
+/// Each process group that can compare the ranks at no wait for a device, and whether a step could
+/// use it, whichever gradients it has.
+std::vector<std::pair<Collectives*, bool>> process_groups_of(std::span<const Group> groups) {
+  std::vector<std::pair<Collectives*, bool>> found;
   for (const Group& group : groups) {
     for (const Weight& weight : group.weights) {
       if (!weight.sharding) continue;
       Collectives* ranks = weight.sharding->ranks.get();
-      ranks->counts = {};
-      if (std::ranges::find(found, ranks) == found.end() && may_communicate(weight, group)) {
-        found.push_back(ranks);
+      auto entry = std::ranges::find(found, ranks, &std::pair<Collectives*, bool>::first);
+      if (entry == found.end()) entry = found.insert(entry, {ranks, false});
+      try {
+        entry->second = entry->second || may_communicate(weight, group);
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a frozen weight may be odd.
       }
     }
   }
-  std::erase_if(found, [](const Collectives* ranks) { return !ranks->takes_cpu_tensors(); });
+  std::erase_if(found, [](const auto& entry) { return !entry.first->takes_cpu_tensors(); });
   return found;
 }
 
 std::vector<std::string> facts_of(std::span<const Group> groups, const Collectives& ranks,
                                   std::string outlook) {
   std::vector<std::string> facts{std::move(outlook)};
-  for (const Group& group : groups) {
-    for (const Weight& weight : group.weights) {
+  for (size_t position = 0; position < groups.size(); ++position) {
+    const size_t earlier = facts.size();
+    for (const Weight& weight : groups[position].weights) {
       if (!weight.sharding || weight.sharding->ranks.get() != &ranks) continue;
       facts.push_back((weight.grad.defined() ? "a gradient for " : "no gradient for ") +
                       weight.name);
     }
+    if (facts.size() == earlier) continue;
+    const std::string place = " in group " + std::to_string(position);
+    std::istringstream settings(groups[position].description);
+    for (std::string line; std::getline(settings, line);) facts.push_back(line + place);
   }
   return facts;
+}
+
+void check_backend(const Weight& weight, const Group& group) {
+  TORCH_CHECK_VALUE(!weight.sharding || !weight.param.is_cpu() ||
+                        weight.sharding->ranks->takes_cpu_tensors() ||
+                        !may_communicate(weight, group),
+                    weight.name, " is on the CPU", kNeedsCpuBackend);
 }
 
 void check_sharding(const Weight& weight, const Group& group) {
@@ -74,32 +90,43 @@ void check_group(const Group& group) {
   }
 }
 
+void note_agreement(std::span<const Group> groups) {
+  for (const auto& [ranks, communicates] : process_groups_of(groups)) {
+    ranks->expects_a_check |= communicates;
+  }
+}
+
 void check_step_together(std::span<const Group> groups, bool overflowed,
                          std::exception_ptr failure) {
-  std::string outlook = overflowed ? "gradients that overflowed" : "a step to take";
   const auto attempt = [&](const auto& check) {
     try {
       check();
-    } catch (const std::exception& error) {
-      if (failure) return;
-      failure = std::current_exception();
-      const auto* ours = dynamic_cast<const c10::Error*>(&error);
-      outlook = "an error (" + (ours != nullptr ? ours->msg() : error.what()) + ")";
+    } catch (const std::exception&) {
+      if (!failure) failure = std::current_exception();
     }
   };
-  attempt([&] {
-    if (failure) std::rethrow_exception(std::exchange(failure, nullptr));
-    for (const Group& group : groups) {
+  for (const Group& group : groups) {
+    for (const Weight& weight : group.weights) {
+      if (weight.sharding) weight.sharding->ranks->counts = {};
+    }
+    if (failure) continue;
+    attempt([&] {
       check_step(group);
       for (const Weight& weight : group.weights) {
-        if (weight.grad.defined()) check_sharding(weight, group);
+        if (!weight.grad.defined()) continue;
+        check_sharding(weight, group);
+        check_backend(weight, group);
       }
-    }
-  });
-  std::vector<Collectives*> to_check;
-  attempt([&] { to_check = groups_to_check(groups); });
-  for (Collectives* ranks : to_check) {
-    attempt([&] { check_agreement_in_step(*ranks, at::kCPU, facts_of(groups, *ranks, outlook)); });
+    });
+  }
+  for (const auto& entry : process_groups_of(groups)) {
+    Collectives& ranks = *entry.first;
+    if (!entry.second && !ranks.expects_a_check) continue;
+    const std::string outlook = failure      ? describe_error(failure)
+                                : overflowed ? "gradients that overflowed"
+                                             : "a step to take";
+    attempt([&] { check_agreement_in_step(ranks, at::kCPU, facts_of(groups, ranks, outlook)); });
+    if (!failure) ranks.expects_a_check = entry.second;
   }
   if (failure) std::rethrow_exception(failure);
 }

@@ -35,7 +35,14 @@ class Collectives {
                           std::vector<int64_t> received_sizes) = 0;
 
   StepCounts counts;  ///< Since the last step began.
+  /// Whether a step could communicate under the settings that the ranks last agreed on.
+  bool expects_a_check = false;
 };
+
+/// Follows the name of what is on the CPU.
+inline constexpr const char* kNeedsCpuBackend =
+    ", but the process group has no backend for CPU tensors. Move the model to its device first, "
+    "or make the group with backend=\"cpu:gloo,cuda:nccl\".";
 
 // These throw if torch was built without distributed support.
 std::shared_ptr<Collectives> collectives_of(const c10::intrusive_ptr<c10d::ProcessGroup>& group);

@@ -1,6 +1,7 @@
 """What one rank gets wrong, every rank raises, and they can all go on afterwards."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -192,3 +193,68 @@ def check_subgroup():
         shared = start("Muon", "alone", [(6, 5)] * 2, process_group=group).step()
         assert_equal(shared.weights(), start("Muon", "alone", [(6, 5)] * 2).step().weights())
         assert shared.optimizer.step_counts().matrices == 1
+
+
+def change_on_last_rank(name, layout, settings, change, earlier_steps):
+    run = start(name, layout, [(12, 5)] * 2, **settings).step(range(earlier_steps))
+    group, before = run.optimizer.param_groups[1], run.weights()
+    kept = dict(group)
+    if dist.get_rank() == 1:
+        group.update(change)
+    try:
+        run.step([5])
+    finally:
+        assert_equal(run.weights(), before)
+        group.update(kept)
+        run.step([5])
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "layout", "settings", "change", "words"),
+    [
+        ("Muon", "ddp", {}, {"lr": 0.5}, "rank 0 has lr=0.01 in group 1, but rank 1 has lr=0.5"),
+        ("Muon", "rows", {}, {"ns_steps": 2}, "rank 1 has ns_steps=2 in group 1"),
+        ("SNSU", "rows", {"blocks": 3}, {"blocks": 2}, "rank 1 has blocks=2"),
+        ("Muon", "ddp", {}, {"lr": math.nan}, "lr must be finite"),
+        ("Muon", "rows", {}, {"lr": "high"}, "lr must be a number"),
+    ],
+)
+def test_a_setting_that_changes_on_one_rank_raises_on_all(
+    world, name, layout, settings, change, words, earlier_steps
+):
+    arguments = name, layout, settings, change, earlier_steps
+    for message in world(2).run(error_of, change_on_last_rank, *arguments):
+        assert words in message
+
+
+@pytest.mark.parametrize("layout", ["ddp", "rows"])
+@pytest.mark.parametrize(
+    ("settings", "words"), [({"lr": math.nan}, "lr must be finite"), ({"rl": 1}, "argument 'rl'")]
+)
+def test_a_refusal_at_set_up_raises_on_all(world, layout, settings, words):
+    for message in world(2).run(error_of, set_up_last_rank_apart, layout, None, settings):
+        assert words in message
+
+
+def set_up_without_a_cpu_backend():
+    rankone.Muon([weight((4, 4))], process_group=dist.new_group(backend="cuda:gloo"))
+
+
+def test_cpu_weights_need_a_cpu_backend(world):
+    for message in world(2).run(error_of, set_up_without_a_cpu_backend):
+        assert "no backend for CPU tensors" in message
+
+
+def test_the_monitors_health_figures_are_those_of_whole_weights(world):
+    world(2).run(check_health)
+
+
+def check_health():
+    runs = [start("Muon", layout, [(7, 5), (1, 4)]) for layout in ("alone", "rows")]
+    monitors = [rankone.Monitor(run.optimizer, health=True, theory=False) for run in runs]
+    for run in runs:
+        run.step()
+    assert len(monitors[0].health) == 6
+    for alone, shared in zip(*(monitor.health for monitor in monitors), strict=True):
+        assert shared == pytest.approx(alone, rel=1e-4)
