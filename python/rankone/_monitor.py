@@ -1,21 +1,24 @@
-"""Follows the theory's quantities along a run."""
+"""Follows the theory's quantities, and the health of each weight, along a run."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankone import _engine, _monitor_output, _shards
+from rankone import _engine, _monitor_health, _monitor_output, _shards
 from rankone._monitor_output import Record
 from rankone._optimizer import Optimizer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.utils.tensorboard import SummaryWriter
+
+_FORMAT_VERSION = 1
 
 
 class Monitor:
@@ -34,26 +37,40 @@ class Monitor:
     Outside the set the same formulas are reported, and the gap and gamma may then be negative.
     With no weight decay, `constraint` is 0 and the gap is K(M). The run itself is not affected.
 
+    With `health=True`, `health` holds a dict for every weight that was stepped, AdamW's too, of
+    `step`, `name`, `gradient_rms`, `update_rms` and `weight_rms`. An observed step then holds a
+    copy of the weights. `theory=False` leaves out the quantities above, which cost far more.
+
     Example:
         >>> monitor = rankone.Monitor(optimizer, every=10)
+        >>> monitor = rankone.Monitor(optimizer, every=100, health=True, theory=False)
     """
 
     def __init__(
-        self, optimizer: Optimizer, every: int = 1, *, max_records: int | None = 100_000
+        self,
+        optimizer: Optimizer,
+        every: int = 1,
+        *,
+        max_records: int | None = 100_000,
+        health: bool = False,
+        theory: bool = True,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"Monitor follows one of rankone's optimizers, but got {type(optimizer).__name__}; "
                 "if that is a wrapper, pass the optimizer inside it"
             )
-        names = _engine.all_names(optimizer.param_groups)
-        for name, param in zip(names, _params(optimizer), strict=True):
-            if _shards.is_dtensor(param):
-                raise ValueError(f"Monitor needs whole weights, but {name} is a DTensor")
+        if not (health or theory):
+            raise ValueError("Monitor has nothing to follow with theory=False; pass health=True")
+        if theory:
+            _check_whole(optimizer)
         _check_count("every", every)
         if max_records is not None:
             _check_count("max_records", max_records)
         self.records: list[Record] = []
+        self.health: list[Record] = []
+        self._has_theory = theory
+        self._before: dict[torch.Tensor, torch.Tensor] = {}
         self._optimizer, self._every, self._max_records = optimizer, every, max_records
         self._steps = 0  # 0 until it has been read from the optimizer's state
         self._overflows: list[torch.Tensor] = []
@@ -63,6 +80,8 @@ class Monitor:
             optimizer.register_step_post_hook(self._after_step),
             optimizer.register_load_state_dict_post_hook(self._forget_count),
         ]
+        if health:
+            self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
 
     def summary(self, loss: float | torch.Tensor | None = None) -> dict[str, Any]:
         """Figures over all observed steps, those dropped from `records` too.
@@ -73,6 +92,7 @@ class Monitor:
         """
         lyapunov = None
         if loss is not None:
+            _check_whole(self._optimizer)
             loss = loss.item() if isinstance(loss, torch.Tensor) else float(loss)
             with self._own_random_state():
                 excess = _engine.lyapunov_excess(
@@ -89,18 +109,49 @@ class Monitor:
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
         """Draw each quantity against the step, and save the figure if `path` is given."""
-        figure = _monitor_output.plot(self.records)
+        figure = _monitor_output.plot(self.records, self.health)
         if path is not None:
             figure.savefig(path)
         return figure
 
     def to_jsonl(self, path: str | PathLike[str]) -> None:
         """Write a line of JSON for each record, with null for a number that is not finite."""
-        _monitor_output.write_jsonl(self.records, path)
+        _monitor_output.write_jsonl(self.records + self.health, path)
 
     def to_tensorboard(self, writer: SummaryWriter | str | PathLike[str]) -> None:
         """Add the records as scalars tagged "quantity/name", to a SummaryWriter or a folder."""
-        _monitor_output.write_tensorboard(self.records, writer)
+        _monitor_output.write_tensorboard(self.records + self.health, writer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The records and the running figures, as plain data, for a resumed run's monitor."""
+        return {
+            "format_version": _FORMAT_VERSION,
+            "records": [dict(record) for record in self.records],
+            "health": [dict(record) for record in self.health],
+            "variation": dataclasses.asdict(self._variation),
+            "max_constraint": self._max_constraint,
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from another monitor's `state_dict()`. On an error, nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}")
+        version = state_dict.get("format_version", _FORMAT_VERSION)
+        if version != _FORMAT_VERSION:
+            raise ValueError(
+                f"the monitor's state has format version {version!r}, but this rankone reads "
+                f"{_FORMAT_VERSION}; upgrade rankone"
+            )
+        try:
+            records, health = ([dict(r) for r in state_dict[key]] for key in ("records", "health"))
+            variation = _RunningMean(**state_dict["variation"])
+            max_constraint = float(state_dict["max_constraint"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"this is not a Monitor's state_dict: {error!r}") from error
+        self._variation, self._max_constraint = variation, max_constraint
+        for kept, loaded in ((self.records, records), (self.health, health)):
+            kept.clear()
+            self._keep(kept, loaded)
 
     def close(self) -> None:
         """Stop following the optimizer. The records stay."""
@@ -118,23 +169,40 @@ class Monitor:
         self._overflows.clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_step(self, *_: object) -> None:
+        if not _is_capturing() and ((self._steps or self._steps_taken()) + 1) % self._every == 0:
+            self._before = _monitor_health.copies_of(_params(self._optimizer))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_step(self, *_: object) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return
-        if not self._count_step():
+        before, self._before = self._before, {}
+        if _is_capturing() or not self._count_step():
             return
         optimizer = self._optimizer
+        groups, grad_scale = optimizer.param_groups, getattr(optimizer, "grad_scale", None)
+        if before:
+            names = _engine.all_names(groups)
+            seen = _monitor_health.measure(names, _params(optimizer), before, grad_scale)
+            self._keep(self.health, ({"step": self._steps, **record} for record in seen))
+        if not self._has_theory:
+            return
+        _check_whole(optimizer)  # Accelerate shards a model late.
         with self._own_random_state():
-            seen = _engine.observe(
-                optimizer.param_groups, optimizer.state, getattr(optimizer, "grad_scale", None)
-            )
+            seen = _engine.observe(groups, optimizer.state, grad_scale)
         if not seen:
             return
         self._variation.add(sum(record["basis_variation"] for record in seen))
         self._max_constraint = _monitor_output.largest(record["constraint"] for record in seen)
-        self.records += ({"step": self._steps, **record} for record in seen)
+        self._keep(self.records, ({"step": self._steps, **record} for record in seen))
+
+    def _keep(self, records: list[Record], new: Iterable[Record]) -> None:
+        records += new
         if self._max_records is not None:
-            del self.records[: -self._max_records]
+            del records[: -self._max_records]
+
+    def _steps_taken(self) -> int:
+        states = self._optimizer.state.values()
+        return max((int(state["step"]) for state in states if "step" in state), default=0)
 
     def _count_step(self) -> bool:
         """Whether to observe this step. Between observed steps nothing is read from a device."""
@@ -143,10 +211,7 @@ class Monitor:
         # GradScaler sets this for the length of a step, which does nothing if it is not zero.
         overflow = getattr(self._optimizer, "found_inf", None)
         if self._steps == 0:
-            states = self._optimizer.state.values()
-            self._steps = max(
-                (int(state["step"]) for state in states if "step" in state), default=0
-            )
+            self._steps = self._steps_taken()
         else:
             self._steps += 1
             if overflow is not None:
@@ -162,31 +227,45 @@ class Monitor:
         return torch.random.fork_rng(devices, device_type="cuda")
 
 
+@dataclasses.dataclass
 class _RunningMean:
     """Welford's method."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self._mean = 0.0
-        self._squares = 0.0
+    count: int = 0
+    average: float = 0.0
+    squares: float = 0.0
 
     def add(self, value: float) -> None:
         self.count += 1
-        deviation = value - self._mean
-        self._mean += deviation / self.count
-        self._squares += deviation * (value - self._mean)
+        deviation = value - self.average
+        self.average += deviation / self.count
+        self.squares += deviation * (value - self.average)
 
     def mean(self) -> float:
-        return self._mean if self.count else math.nan
+        return self.average if self.count else math.nan
 
     def standard_error(self) -> float:
         if self.count < 2:
             return math.nan
-        return math.sqrt(self._squares / (self.count - 1) / self.count)
+        return math.sqrt(self.squares / (self.count - 1) / self.count)
 
 
-def _params(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
+def _params(optimizer: Optimizer) -> list[torch.Tensor]:
+    return _engine.params_of(optimizer.param_groups)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _check_whole(optimizer: Optimizer) -> None:
+    names = _engine.all_names(optimizer.param_groups)
+    for name, param in zip(names, _params(optimizer), strict=True):
+        if _shards.is_dtensor(param):
+            raise ValueError(
+                f"Monitor needs whole weights, but {name} is a DTensor. Pass health=True, "
+                "theory=False for the figures that work on shards, or use DDP."
+            )
 
 
 def _check_count(name: str, value: Any) -> None:

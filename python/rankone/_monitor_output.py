@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 _QUANTITIES = ("potential", "constraint", "fenchel_gap", "gamma", "delta", "basis_variation")
+HEALTH = ("gradient_rms", "update_rms", "weight_rms")
 _MOST_CURVES = 10  # matplotlib's colours then repeat
 
 
@@ -27,7 +28,7 @@ def largest(values: Iterable[float]) -> float:
 def write_jsonl(records: Sequence[Record], path: str | PathLike[str]) -> None:
     with Path(path).open("w", encoding="utf-8") as file:
         for record in records:
-            nulls = {key: None for key in _QUANTITIES if not math.isfinite(record[key])}
+            nulls = {key: None for key in _figures(record) if not math.isfinite(record[key])}
             print(json.dumps(record | nulls), file=file)
 
 
@@ -41,41 +42,57 @@ def write_tensorboard(
             write_tensorboard(records, own_writer)
         return
     for record in records:
-        for quantity in _QUANTITIES:
+        for quantity in _figures(record):
             writer.add_scalar(f"{quantity}/{record['name']}", record[quantity], record["step"])
 
 
-def plot(records: Sequence[Record]) -> Figure:
+def plot(records: Sequence[Record], health: Sequence[Record]) -> Figure:
     """A curve for each matrix, or one for all of them where there are too many to tell apart."""
     from matplotlib.figure import Figure
 
-    if not records:
+    if not records and not health:
         raise ValueError("the monitor has no records to plot: it has observed no step of a matrix")
-    curves = _grouped(records, "name")
-    if len(curves) > _MOST_CURVES:
-        totals = [_total(members) for members in _grouped(records, "step").values()]
-        curves = {f"{len(curves)} matrices: the largest constraint, and the others' sums": totals}
-
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    for quantity, axes in zip(_QUANTITIES, figure.subplots(2, 3, sharex=True).flat, strict=True):
-        lines = [
-            axes.plot(
+    panels = [
+        (quantity, each) for each in (records, health) if each for quantity in _figures(each[0])
+    ]
+    rows = len(panels) // 3
+    figure = Figure(figsize=(11, max(4, 3 * rows)), layout="constrained")
+    grid, lines = figure.subplots(rows, 3, sharex=True), {}
+    colours: dict[str, str] = {}
+    for (quantity, each), axes in zip(panels, grid.flat, strict=True):
+        for label, members in _curves(each).items():
+            (lines[label],) = axes.plot(
                 [record["step"] for record in members],
                 [record[quantity] for record in members],
+                color=colours.setdefault(label, f"C{len(colours)}"),
                 linewidth=1,
                 marker="." if len(members) < 30 else None,
-            )[0]
-            for members in curves.values()
-        ]
+            )
         if quantity == "constraint":
             axes.axhline(1, color="black", linestyle=":", linewidth=1)
         axes.set_title(quantity)
         if axes.get_subplotspec().is_last_row():
             axes.set_xlabel("step")
-    legend = figure.legend(lines, list(curves), loc="outside lower center", ncols=3, frameon=False)
+    legend = figure.legend(
+        list(lines.values()), list(lines), loc="outside lower center", ncols=3, frameon=False
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _figures(record: Record) -> Sequence[str]:
+    return HEALTH if HEALTH[0] in record else _QUANTITIES
+
+
+def _curves(records: Sequence[Record]) -> dict[str, list[Record]]:
+    curves = _grouped(records, "name")
+    if len(curves) <= _MOST_CURVES:
+        return curves
+    label = f"{len(curves)} matrices: the largest constraint, and the others' sums"
+    if HEALTH[0] in records[0]:
+        label = f"the largest of {len(curves)} weights"
+    return {label: [_total(members) for members in _grouped(records, "step").values()]}
 
 
 def _grouped(records: Sequence[Record], key: str) -> dict[Any, list[Record]]:
@@ -86,6 +103,8 @@ def _grouped(records: Sequence[Record], key: str) -> dict[Any, list[Record]]:
 
 
 def _total(records: Sequence[Record]) -> Record:
-    sums = {quantity: sum(record[quantity] for record in records) for quantity in _QUANTITIES}
-    constraint = largest(record["constraint"] for record in records)
-    return sums | {"step": records[0]["step"], "constraint": constraint}
+    total = {"step": records[0]["step"]}
+    for key in _figures(records[0]):
+        values = [record[key] for record in records]
+        total[key] = largest(values) if key in (*HEALTH, "constraint") else sum(values)
+    return total

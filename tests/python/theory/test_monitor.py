@@ -318,3 +318,75 @@ def test_bad_arguments_are_refused():
         rankone.Monitor(optimizer, every=0)
     with pytest.raises(TypeError, match=r"max_records must be an integer, but got 2\.5"):
         rankone.Monitor(optimizer, max_records=2.5)
+
+
+def rms(tensor):
+    return tensor.double().square().mean().sqrt().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_health_is_the_size_of_every_gradient_update_and_weight(dtype, device):
+    model, twin = Net(dtype, device), Net(dtype, device)
+    optimizer = build("Muon", model)
+    run(optimizer, model.parameters(), 1)
+    monitor = rankone.Monitor(optimizer, every=2, health=True, theory=False)
+    run(optimizer, model.parameters(), range(1, 3))
+    before = copy.deepcopy(model)
+    run(optimizer, model.parameters(), [3])
+    assert not monitor.records
+    assert [record["step"] for record in monitor.health] == [2] * 8 + [4] * 8
+    for record in monitor.health[8:]:
+        now, then = (each.get_parameter(record["name"]) for each in (model, before))
+        expected = [rms(now.grad), rms(now.double() - then), rms(now)]
+        tolerance = 1e-5 if dtype == torch.float32 else 2**-8
+        assert list(record.values())[2:] == pytest.approx(expected, rel=tolerance)
+    run(build("Muon", twin), twin.parameters(), 4)
+    assert_same_weights(model, twin)
+
+
+def test_health_is_unscaled_and_skips_an_overflow(tmp_path):
+    x = weight((8, 4))
+    optimizer, scaler = rankone.ROBN([("x", x)], fused=True), torch.amp.GradScaler("cpu")
+    monitor = rankone.Monitor(optimizer, every=2, health=True)
+    for factor in (1, math.inf, 2, 3, 4):
+        optimizer.zero_grad()
+        scaler.scale(factor * x.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert [(each["step"], round(each["gradient_rms"], 4)) for each in monitor.health] == [
+        (2, 2),
+        (4, 4),
+    ]
+    monitor.to_jsonl(tmp_path / "run.jsonl")
+    lines = (tmp_path / "run.jsonl").read_text().splitlines()
+    assert list(map(json.loads, lines)) == monitor.records + monitor.health
+    pytest.importorskip("matplotlib")
+    assert [axes.get_title() for axes in monitor.plot().axes][6:] == list(monitor.health[0])[2:]
+
+
+def test_a_resumed_monitor_equals_an_unbroken_one(tmp_path):
+    def start():
+        model = Net()
+        optimizer = build("ROBN", model)
+        return model, optimizer, rankone.Monitor(optimizer, every=2, health=True)
+
+    unbroken, resumed = start(), start()
+    run(unbroken[1], unbroken[0].parameters(), 3)
+    torch.save([each.state_dict() for each in unbroken], tmp_path / "saved.pt")
+    for each, saved in zip(resumed, torch.load(tmp_path / "saved.pt"), strict=True):
+        each.load_state_dict(saved)
+    for model, optimizer, _ in (unbroken, resumed):
+        run(optimizer, model.parameters(), range(3, 6))
+    assert resumed[2].state_dict() == unbroken[2].state_dict()
+    assert resumed[2].summary()["observed_steps"] == 3
+    with pytest.raises(ValueError, match=r"not a Monitor's state_dict.*records"):
+        resumed[2].load_state_dict(resumed[1].state_dict())
+
+
+def test_a_monitors_state_of_version_1_loads():
+    monitor = rankone.Monitor(rankone.Muon(Net()))
+    health = [{"step": 2, "name": "x", "gradient_rms": 1.0, "update_rms": 0.1, "weight_rms": 2.0}]
+    saved = {"format_version": 1, "records": [], "health": health, "max_constraint": 0.5}
+    monitor.load_state_dict(saved | {"variation": {"count": 2, "average": 3.0, "squares": 8.0}})
+    assert monitor.health == health
+    assert list(monitor.summary().values()) == [2, 3.0, 2.0, 0.5, None]
