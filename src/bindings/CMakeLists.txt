@@ -4,6 +4,8 @@ rankone_torch_library("${RANKONE_TORCH_ROOT}" torch_python torch_python)
 target_link_libraries(_C PRIVATE rankone rankone_settings "${torch_python}")
 target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/stl.h>)
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# pybind11's templates are slow to optimize, and no arithmetic is done here.
+target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O1>)
 if(NOT APPLE)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()

@@ -185,7 +185,11 @@ inline void add_scaled(float* panel, int64_t rows, const float* integers, const 
 }
 
 inline void merge_rows(const StoredRows& rows, const Panels<float>& panels, int64_t band) {
-  const auto [data, height, columns, pitch, row_factors, column_factors] = rows;
+  // Not a structured binding, which clang 14 cannot capture.
+  float* const data = rows.data;
+  const int64_t height = rows.rows, columns = rows.columns, pitch = rows.pitch;
+  const float* const row_factors = rows.row_factors;
+  const float* const column_factors = rows.column_factors;
   const bool merges = row_factors != nullptr || column_factors != nullptr;
   const int64_t panel_size = panels.rows * kWidth;
   const int64_t padded_columns = panels.count * kWidth;
