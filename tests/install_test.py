@@ -2,7 +2,8 @@
 
 Each form of the package (a git URL, a wheel, an sdist) goes into two fresh environments: one with
 the system's CMake and CUDA toolkit hidden, and one with them in reach. They all see one torch, so
-it is downloaded and upgraded once. This script needs ccache, and only the standard library.
+it is downloaded and upgraded once. The forms must install the same bytes, so they share a binary,
+and one `rankone check` speaks for all three. This script needs ccache, but no Python package.
 """
 
 import os
@@ -21,6 +22,10 @@ import time, torch
 started = time.process_time()
 import rankone
 print(f"{time.process_time() - started:.2f}", bool(torch.version.cuda))
+weight = torch.nn.Parameter(torch.zeros(3))
+weight.grad = torch.ones(3)
+rankone.Lion([weight], lr=0.5).step()
+assert weight.tolist() == [-0.5] * 3
 info = rankone.build_info()
 print(torch.__version__.partition("+")[0], info["torch"], bool(info["cuda"]))
 """
@@ -43,6 +48,10 @@ class Environment:
     def install(self, requirement):
         print(f"{self.folder}: pip install {requirement}", flush=True)
         self.run("pip", "install", "--quiet", "--no-compile", requirement)
+
+    def package_files(self):
+        paths = (path for path in (self.site / "rankone").rglob("*") if path.is_file())
+        return {path.relative_to(self.site): path.read_bytes() for path in paths}
 
 
 def make_packages(work):
@@ -94,43 +103,48 @@ def cpu_seconds():
     return os.times().children_user + os.times().children_system
 
 
-def check(user, torch):
+def check(users, torch):
     started = cpu_seconds()
-    user.run("rankone", "check", "--device", "cpu")
-    spent = cpu_seconds() - started
-    import_seconds, has_cuda, *found = user.run("python", "-c", DESCRIBE).split()
-    has_nvcc = shutil.which("nvcc", path=user.variables["PATH"]) is not None
-    expected = [torch, torch, str(has_nvcc and has_cuda == "True")]
-    if found != expected:
-        sys.exit(f"torch, the binary's torch and its CUDA kernels are {found}, not {expected}.")
-    print(
-        f"{user.folder} passed with torch {torch}. CPU time: {spent:.0f} s for the check and any "
-        f"build, and {import_seconds} s for a later import, after torch's.",
-        flush=True,
-    )
+    users[0].run("rankone", "check", "--device", "cpu")
+    print(f"The build and the check took {cpu_seconds() - started:.0f} s of CPU time.", flush=True)
+    for user in users:
+        seconds, has_cuda, *found = user.run("python", "-c", DESCRIBE).split()
+        has_nvcc = shutil.which("nvcc", path=user.variables["PATH"]) is not None
+        expected = [torch, torch, str(has_nvcc and has_cuda == "True")]
+        if found != expected:
+            sys.exit(f"torch, the binary's torch and its CUDA kernels are {found}, not {expected}.")
+        print(f"{user.folder} works with torch {torch}, and imports in {seconds} s.", flush=True)
+
+
+def install_each_form(packages, folder, torch_site, variables):
+    users = []
+    for form, package in packages.items():
+        user = Environment(folder / form, **variables, **sharing_variables(folder))
+        (user.site / "torch.pth").write_text(f"{torch_site}\n")
+        user.install(package)
+        users.append(user)
+        if (user.site / "torch").exists():
+            sys.exit(f"Installing {package} brought another torch.")
+        if user.package_files() != users[0].package_files():
+            sys.exit(f"{user.folder} and {users[0].folder} got different files.")
+    return users
 
 
 def main(work):
     os.chdir(work)
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # a spinning thread would count as CPU time
     for name in ("PYTHONPATH", "RANKONE_CUDA"):
         os.environ.pop(name, None)
     packages = make_packages(work)
     shared = Environment(work / "shared")
     shared.install(f"torch=={OLD}")
-    users = []
-    for tools, variables in {"hidden": hiding_variables(work), "reach": {}}.items():
-        for form, package in packages.items():
-            user = Environment(work / tools / form, **variables, **sharing_variables(work / tools))
-            (user.site / "torch.pth").write_text(f"{shared.site}\n")
-            user.install(package)
-            if (user.site / "torch").exists():
-                sys.exit(f"Installing {package} brought another torch.")
-            users.append(user)
-    for user in users:
-        check(user, OLD)
+    hidden = install_each_form(packages, work / "hidden", shared.site, hiding_variables(work))
+    in_reach = install_each_form(packages, work / "in-reach", shared.site, {})
+    check(hidden, OLD)
+    check(in_reach, OLD)
     shared.install(f"torch=={NEW}")
-    for user in users:
-        check(user, NEW)
+    check(hidden, NEW)
+    check(in_reach, NEW)
     binaries = list(work.glob("*/cache/*/_C.*.so"))
     if len(binaries) != 4:
         sys.exit(f"Expected one binary for each torch in each cache, but found {binaries}.")
