@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,11 @@ struct Decomposition {
   at::Tensor right;         ///< (columns, terms)
 };
 
+/// The shapes of what a potential keeps for one matrix between steps, by name.
+using StateShapes = std::map<std::string, std::vector<int64_t>>;
+/// Those tensors for a batch: each has a leading dimension of one entry a matrix.
+using PotentialState = std::map<std::string, at::Tensor>;
+
 /// What a step may assume of a potential's directions. The defaults assume nothing.
 struct Traits {
   /// A step computes each of these forms but the first with its own passes.
@@ -42,7 +48,7 @@ struct Traits {
     General,       ///< Whatever `directions` returns.
     Sign,          ///< Each entry's sign.
     Scaled,        ///< m * length / max(its Frobenius norm, eps)
-    NewtonSchulz,  ///< orthogonalize(m, newton_schulz)
+    NewtonSchulz,  ///< orthogonalize(m, newton_schulz), times `rescaling` if there is state.
     HadamardRows,  ///< Rows divided by (their norm + eps), in the Hadamard basis of `seed`.
   };
 
@@ -88,6 +94,21 @@ class Potential {
 
   /// `direction` for each matrix of a (batch, out, in) tensor. Override it to batch the work.
   virtual at::Tensor directions(const at::Tensor& batch, const Draws& draws) const;
+
+  /// What an optimizer is to keep for each (rows, columns) matrix. It starts as zeros in the
+  /// momentum's dtype, and is saved in checkpoints.
+  virtual StateShapes state_shapes(int64_t /*rows*/, int64_t /*columns*/) const { return {}; }
+
+  /// What a step calls: it returns the directions, and updates `state` in place. That is a copy,
+  /// which the optimizer keeps only if the step is taken.
+  virtual at::Tensor advance(const at::Tensor& batch, const Draws& draws,
+                             const PotentialState& /*state*/) const {
+    return directions(batch, draws);
+  }
+
+  /// What a step calls instead for the form NewtonSchulz with state: factors that broadcast
+  /// against the orthogonalized batch, which may be in half precision.
+  virtual at::Tensor rescaling(const at::Tensor& orthogonalized, const PotentialState& state) const;
 
   /// Throws if matrices of this size are refused. A step asks before it changes anything.
   virtual void check_size(int64_t /*rows*/, int64_t /*columns*/) const {}

@@ -51,7 +51,7 @@ class L1 final : public BatchedPotential {
 };
 
 /// The sum of the singular values: Muon. `direction` is Newton-Schulz.
-class Nuclear final : public BatchedPotential {
+class Nuclear : public BatchedPotential {
  public:
   explicit Nuclear(NewtonSchulzOptions newton_schulz = {});
 
@@ -71,6 +71,25 @@ class Nuclear final : public BatchedPotential {
 
  private:
   NewtonSchulzOptions newton_schulz_;
+};
+
+/// Nuclear, whose steps are evened out between rows: NorMuon (Li et al. 2025). It keeps a running
+/// mean square of each row of the orthogonalized matrix, or of each column if there are more.
+class NormalizedNuclear final : public Nuclear {
+ public:
+  explicit NormalizedNuclear(double beta2 = 0.95, NewtonSchulzOptions newton_schulz = {});
+
+  std::string name() const override { return "NormalizedNuclear"; }
+  StateShapes state_shapes(int64_t rows, int64_t columns) const override;
+  at::Tensor rescaling(const at::Tensor& orthogonalized,
+                       const PotentialState& state) const override;
+  at::Tensor advance(const at::Tensor& batch, const Draws& draws,
+                     const PotentialState& state) const override;
+
+  double beta2() const { return beta2_; }
+
+ private:
+  double beta2_;
 };
 
 /// The sum of the nuclear norms of equal row blocks: SNSU.

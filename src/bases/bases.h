@@ -4,6 +4,7 @@
 #include <rankone/basis.h>
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 // Batches of random bases. `keys` holds one key for each matrix, shaped (count, 1, 1).
@@ -12,7 +13,24 @@ namespace rankone::bases {
 std::vector<int64_t> streams(int64_t seed, const Draws& draws);
 at::Tensor keys(int64_t seed, const Draws& draws);
 
-/// A^T x and A x under the Hadamard basis, in place on a (count, size, columns) tensor.
+/// The Hadamard basis A of each matrix of a batch.
+class Hadamard {
+ public:
+  Hadamard(int64_t size, const at::Tensor& keys, at::ScalarType dtype);
+
+  /// A^T x and A x, in place on a contiguous (count, size, columns) tensor.
+  void forward_(const at::Tensor& x) const;
+  void back_(const at::Tensor& x) const;
+
+ private:
+  /// The small transform over `size` rows that lie `stride` rows apart.
+  void transform(const at::Tensor& from, at::Tensor to, int64_t size, int64_t stride) const;
+
+  at::Tensor factor_;
+  at::Tensor signs_;
+};
+
+/// The same, for a basis that is used once.
 void hadamard_forward_(const at::Tensor& x, const at::Tensor& keys);
 void hadamard_back_(const at::Tensor& x, const at::Tensor& keys);
 
@@ -32,7 +50,8 @@ void check_rotation_size(Basis basis, int64_t size);
 /// A basis A for each matrix of a batch, which is stored only if it has to be.
 class Rotation {
  public:
-  Rotation(Basis basis, int64_t size, at::Tensor keys, at::ScalarType dtype, bool fused = true);
+  Rotation(Basis basis, int64_t size, const at::Tensor& keys, at::ScalarType dtype,
+           bool fused = true);
 
   /// A^T x for a (count, size, columns) tensor, in new memory.
   at::Tensor forward(const at::Tensor& x) const;
@@ -40,7 +59,7 @@ class Rotation {
   at::Tensor back(const at::Tensor& y) const;
 
  private:
-  at::Tensor keys_;
+  std::optional<Hadamard> hadamard_;
   at::Tensor stored_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "bases/bases.h"
 #include "kernels/random.h"
+#include "linalg/full_precision.h"
 #include "linalg/plain_math.h"
 #include "linalg/random.h"
 
@@ -69,22 +70,29 @@ void check_rotation_size(Basis basis, int64_t size) {
   if (basis != Basis::Hadamard) check_dense_size(basis, size);
 }
 
-Rotation::Rotation(Basis basis, int64_t size, at::Tensor keys, at::ScalarType dtype, bool fused)
-    : keys_(std::move(keys)) {
-  if (basis != Basis::Hadamard) stored_ = dense(basis, size, keys_, dtype, fused);
+Rotation::Rotation(Basis basis, int64_t size, const at::Tensor& keys, at::ScalarType dtype,
+                   bool fused) {
+  if (basis == Basis::Hadamard) {
+    hadamard_.emplace(size, keys, dtype);
+  } else {
+    stored_ = dense(basis, size, keys, dtype, fused);
+  }
 }
 
 at::Tensor Rotation::forward(const at::Tensor& x) const {
-  if (stored_.defined()) return stored_.mT().bmm(x);
+  const linalg::FullPrecision precision(x.device());
+  if (!hadamard_) return stored_.mT().bmm(x);
   at::Tensor y = x.clone(at::MemoryFormat::Contiguous);
-  hadamard_forward_(y, keys_);
+  hadamard_->forward_(y);
   return y;
 }
 
 at::Tensor Rotation::back(const at::Tensor& y) const {
-  if (stored_.defined()) return stored_.bmm(y);
-  hadamard_back_(y, keys_);
-  return y;
+  const linalg::FullPrecision precision(y.device());
+  if (!hadamard_) return stored_.bmm(y);
+  at::Tensor x = y.contiguous();
+  hadamard_->back_(x);
+  return x;
 }
 
 at::Tensor in_chunks(Basis basis, const at::Tensor& batch,

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "bases/bases.h"
+#include "linalg/plain_math.h"
 #include "linalg/random.h"
 
 namespace rankone::bases {
@@ -32,9 +33,10 @@ at::Tensor gaussian(int64_t size, const at::Tensor& keys, at::ScalarType dtype, 
 }
 
 at::Tensor haar(int64_t size, const at::Tensor& keys, at::ScalarType dtype) {
-  const auto [q, r] = at::linalg_qr(standard_normal(size, keys, dtype));
+  const auto [q, r] = at::linalg_qr(linalg::for_decomposition(standard_normal(size, keys, dtype)));
   // Q is uniform only once R's diagonal is made positive.
-  return q.mul_(r.diagonal(0, 1, 2).lt(0).to(dtype).mul_(-2).add_(1).unsqueeze(1));
+  return q.mul_(r.diagonal(0, 1, 2).lt(0).to(dtype).mul_(-2).add_(1).unsqueeze(1))
+      .to(keys.device());
 }
 
 }  // namespace rankone::bases

@@ -13,7 +13,8 @@ using engine::distributed::Sharding;
 
 Sharding sharding_from(std::shared_ptr<Collectives> ranks, std::vector<int64_t> sizes,
                        const std::vector<std::vector<std::pair<int64_t, int64_t>>>& boxes) {
-  Sharding sharding{std::move(ranks), {}, std::move(sizes)};
+  const int rank = ranks->rank();
+  Sharding sharding{std::move(ranks), {}, std::move(sizes), rank};
   for (const auto& box : boxes) {
     auto& ranges = sharding.boxes.emplace_back();
     for (const auto& [first, count] : box) ranges.push_back({first, count});

@@ -17,10 +17,11 @@ using Place = std::array<int64_t, 3>;
 /// unwinds through the engine and is raised again as itself.
 class PythonPotential final : public Potential {
  public:
-  /// `answer(method, tensor, step, index, block)` returns a tensor that it has checked, or None
-  /// for a dual norm that is not defined.
-  PythonPotential(std::string name, py::function answer)
-      : name_(std::move(name)), answer_(std::move(answer)) {}
+  /// `answer(method, tensor, step, index, block, state)` returns a tensor that it has checked, or
+  /// None for a dual norm that is not defined. `shapes(rows, columns)` is absent if it has no
+  /// state.
+  PythonPotential(std::string name, py::function answer, std::optional<py::function> shapes)
+      : name_(std::move(name)), answer_(std::move(answer)), shapes_(std::move(shapes)) {}
 
   std::string name() const override { return name_; }
 
@@ -39,16 +40,29 @@ class PythonPotential final : public Potential {
     return ask("directions", batch, draws);
   }
 
+  StateShapes state_shapes(int64_t rows, int64_t columns) const override {
+    if (!shapes_) return {};
+    const py::gil_scoped_acquire acquire;
+    return py::cast<StateShapes>((*shapes_)(rows, columns));
+  }
+
+  at::Tensor advance(const at::Tensor& batch, const Draws& draws,
+                     const PotentialState& state) const override {
+    return ask("directions", batch, draws, state);
+  }
+
  private:
   template <class Where>
-  at::Tensor ask(const char* method, const at::Tensor& input, const Where& where) const {
+  at::Tensor ask(const char* method, const at::Tensor& input, const Where& where,
+                 const PotentialState& state = {}) const {
     const py::gil_scoped_acquire acquire;
-    const py::object result = answer_(method, input, where.step, where.index, where.block);
+    const py::object result = answer_(method, input, where.step, where.index, where.block, state);
     return result.is_none() ? at::Tensor() : py::cast<at::Tensor>(result);
   }
 
   std::string name_;
   py::function answer_;  ///< Groups are destroyed with the GIL held, and this goes with them.
+  std::optional<py::function> shapes_;
 };
 
 Draw draw_at(const Place& place) { return {place[0], place[1], place[2]}; }
@@ -95,8 +109,8 @@ at::Tensor directions(const Potential& potential, const at::Tensor& batch, const
                                       std::move(index), std::move(block)});
 }
 
-Handle python_potential(std::string name, py::function answer) {
-  return std::make_shared<PythonPotential>(std::move(name), std::move(answer));
+Handle python_potential(std::string name, py::function answer, std::optional<py::function> shapes) {
+  return std::make_shared<PythonPotential>(std::move(name), std::move(answer), std::move(shapes));
 }
 
 }  // namespace

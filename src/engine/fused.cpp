@@ -20,9 +20,12 @@ kernels::PassArguments arguments_of(const Job& job) {
   const Rule& rule = job.rule;
   return {.weight_dtype = linalg::kernel_dtype(job.like.param.scalar_type()),
           .grad_dtype = linalg::kernel_dtype(job.like.grad.scalar_type()),
-          .packed_dtype = linalg::kernel_dtype(job.options.dtype().toScalarType()),
+          .packed_dtype = linalg::kernel_dtype(job.dtype()),
+          .momentum_dtype = linalg::kernel_dtype(job.like.momentum.scalar_type()),
+          .scale_run = job.like.scale_run,
           .stochastic_rounding = job.group.stochastic_rounding,
           .maximize = job.group.maximize,
+          .cautious_decay = job.group.cautious_decay,
           .lr = job.group.lr,
           .lr_ratio = rule.lr_ratio,
           .weight_decay = rule.weight_decay,
@@ -57,7 +60,11 @@ kernels::Block block_of(const Job& job, const Matrix& matrix) {
               kernels::stream_of(kernels::Purpose::Rounding, job.group.seed, matrix.index(), 0),
           .shape_factor = matrix.shape_factor,
           .place_shift = matrix.place_shift,
-          .place_skip = matrix.place_skip};
+          .place_skip = matrix.place_skip,
+          .momentum_scales =
+              arrays.scale_run > 0 ? arrays.momentum_scales.mutable_data_ptr<float>() : nullptr,
+          .momentum_stream =
+              kernels::stream_of(kernels::Purpose::Momentum, job.group.seed, matrix.index(), 0)};
 }
 
 /// Runs batches through a back end's passes, with scratch memory that they all reuse.
@@ -101,7 +108,8 @@ class FusedPath final : public Path {
   /// exactly as they would in one process.
   at::Tensor directions(Batch batch, at::TensorList look_aheads) override {
     const kernels::Dtype dtype = linalg::kernel_dtype(dtype_);
-    arguments_ = {.weight_dtype = dtype, .grad_dtype = dtype, .packed_dtype = dtype};
+    arguments_ = {
+        .weight_dtype = dtype, .grad_dtype = dtype, .packed_dtype = dtype, .momentum_dtype = dtype};
     blocks_.clear();
     for (size_t i = 0; i < batch.size(); ++i) {
       void* data = look_aheads[i].mutable_data_ptr();
@@ -204,7 +212,7 @@ class FusedPath final : public Path {
       const NewtonSchulzOptions& options = job_.traits.newton_schulz;
       arguments_.look_ahead_scalings = measure(Pass::MeasureLookAhead, {1, options.eps}, norms_);
       const at::ScalarType dtype = packed_dtype(std::min(batch[0].rows, batch[0].columns));
-      return linalg::iterate(pack(batch, dtype), options, workspace_);
+      return rescaled(job_, batch, linalg::iterate(pack(batch, dtype), options, workspace_));
     }
     at::Tensor packed = pack(batch, dtype_);
     if (form_ == Form::HadamardRows &&
@@ -225,7 +233,7 @@ class FusedPath final : public Path {
 
   const kernels::Backend& backend_ = *job_.backend;
   Form form_ = job_.traits.form;
-  at::ScalarType dtype_ = job_.options.dtype().toScalarType();
+  at::ScalarType dtype_ = job_.dtype();
   kernels::PassArguments arguments_{};
   std::vector<kernels::Block> blocks_;
   linalg::Scratch packed_{job_.options.device()};

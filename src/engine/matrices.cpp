@@ -36,8 +36,15 @@ Stacking stacking_of(at::IntArrayRef sizes, Layout layout) {
 Matrix Matrix::outputs(int64_t first, int64_t count, bool transposed) const {
   Matrix part = *this;
   part.offset += transposed ? first : first * pitch;
+  if (!transposed) part.place_shift += first * place_skip;
   (transposed ? part.columns : part.rows) = count;
   return part;
+}
+
+const PotentialState& Matrix::own_state() const {
+  static const PotentialState kNone;
+  const auto found = arrays->own_state.find(block);
+  return found != arrays->own_state.end() ? found->second : kNone;
 }
 
 at::Tensor Matrix::view(const at::Tensor& array) const {
@@ -103,15 +110,34 @@ std::vector<Batch> batches_of(std::span<Matrix> matrices, int64_t most_elements)
   return batches;
 }
 
-Draws draws_of(Batch batch) {
-  Draws draws;
+std::vector<Batch> mixed_batches_of(std::span<Matrix> matrices, int64_t most_elements) {
+  std::vector<Batch> batches;
+  int64_t room = 0;
+  for (const Batch alike : batches_of(matrices, most_elements)) {
+    const int64_t elements = std::ssize(alike) * alike.front().elements();
+    if (elements <= room && alike.front().shape_factor == batches.back().front().shape_factor) {
+      batches.back() = {batches.back().begin(), alike.end()};
+    } else {
+      batches.push_back(alike);
+      room = most_elements;
+    }
+    room -= elements;
+  }
+  return batches;
+}
+
+at::Tensor steps_of(Batch batch) {
   std::vector<at::Tensor> steps;
+  for (const Matrix& matrix : batch) steps.push_back(matrix.arrays->step);
+  return at::stack(steps).add_(1);
+}
+
+Draws draws_of(Batch batch) {
+  Draws draws{.step = steps_of(batch)};
   for (const Matrix& matrix : batch) {
-    steps.push_back(matrix.arrays->step);
     draws.index.push_back(matrix.index());
     draws.block.push_back(matrix.block);
   }
-  draws.step = at::stack(steps).add_(1);
   return draws;
 }
 

@@ -27,6 +27,9 @@ struct Arrays {
   at::Tensor step;
   at::Tensor momentum;
   at::Tensor second_moment;
+  at::Tensor momentum_scales;  ///< Of int8 momentum: one for each `scale_run` stored entries.
+  int64_t scale_run = 0;
+  std::map<int64_t, PotentialState> own_state;  ///< What its potentials keep, by block.
 };
 
 /// What the norms of a matrix that is cut between ranks come to: each a kernels::Scaling as a
@@ -54,6 +57,7 @@ struct Matrix {
   auto shape() const { return std::tuple(rows, columns, shape_factor); }
   int64_t elements() const { return rows * columns; }
   int64_t index() const { return arrays->weight->index; }
+  const PotentialState& own_state() const;
   bool is_dense() const { return (pitch == columns && place_skip == 0) || rows == 1; }
   /// `count` of its outputs, which are columns if it is stored transposed.
   Matrix outputs(int64_t first, int64_t count, bool transposed) const;
@@ -71,12 +75,18 @@ std::vector<Matrix> matrices_of(const Arrays* arrays, const Group& group, size_t
 /// `most_elements`, or else is a single matrix.
 std::vector<Batch> batches_of(std::span<Matrix> matrices, int64_t most_elements);
 
+/// The same, but a batch may have several shapes, under one shape factor.
+std::vector<Batch> mixed_batches_of(std::span<Matrix> matrices, int64_t most_elements);
+
 std::vector<at::Tensor> views_of(Batch batch, at::Tensor Arrays::* array);
 
 /// One of the scalings of each matrix, shaped (count, 2).
 at::Tensor scalings_of(Batch batch, at::Tensor WholeScalings::* which);
 
-/// The step being taken, and the place of each matrix.
+/// The step that each matrix is taking, as an int64 vector on its device.
+at::Tensor steps_of(Batch batch);
+
+/// That, and the place of each matrix.
 Draws draws_of(Batch batch);
 
 }  // namespace rankone::engine

@@ -3,6 +3,7 @@
 #include <limits>
 #include <map>
 
+#include "engine/packed.h"
 #include "engine/path.h"
 #include "engine/validate.h"
 #include "linalg/plain_math.h"

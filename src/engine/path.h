@@ -48,9 +48,4 @@ inline std::unique_ptr<Path> path_for(const Job& job) {
   return job.backend != nullptr ? fused_path(job) : portable_path(job);
 }
 
-/// These read a batch of one shape in ATen, and change nothing. The gradients are as a step uses
-/// them: unscaled, negated to maximize, and clipped.
-at::Tensor read_array(const Job& job, Batch batch, at::Tensor Arrays::* array);
-at::Tensor read_gradients(const Job& job, Batch batch);
-
 }  // namespace rankone::engine

@@ -1,6 +1,8 @@
 #include "engine/plan.h"
 
 #include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -17,7 +19,16 @@ at::Tensor scalar_on(const at::Tensor& scalar, at::Device device, at::ScalarType
 
 auto kind_of(const Arrays& arrays) {
   const auto grad = arrays.grad.defined() ? arrays.grad.dtype() : arrays.param.dtype();
-  return std::tuple(arrays.param.device(), arrays.param.dtype(), grad, arrays.momentum.dtype());
+  return std::tuple(arrays.param.device(), arrays.param.dtype(), grad, arrays.momentum.dtype(),
+                    arrays.scale_run);
+}
+
+const kernels::Backend* backend_of(const Group& group, const Arrays& arrays) {
+  const kernels::Backend* backend = linalg::chosen_backend(arrays.param.device(), group.fused);
+  if (backend == nullptr || arrays.momentum.element_size() > 2) return backend;
+  const bool is_taken =
+      math_dtype(*arrays.weight) == at::kFloat && backend->takes_narrow_momentum(arrays.scale_run);
+  return is_taken ? backend : nullptr;
 }
 
 }  // namespace
@@ -28,6 +39,7 @@ at::ScalarType math_dtype(const Weight& weight) {
 
 const Arrays& Plan::add_arrays(const Group& group, const Weight& weight) {
   const auto plain = [&](const at::Tensor& tensor, at::ScalarType dtype) {
+    if (tensor._is_zerotensor()) return at::zeros(tensor.sizes(), tensor.options().dtype(dtype));
     if (tensor.is_contiguous() && !tensor.is_neg() && tensor.scalar_type() == dtype) return tensor;
     copied_bytes_ += tensor.numel() * bytes_of(dtype);
     return tensor.to(dtype, false, /*copy=*/true, at::MemoryFormat::Contiguous);
@@ -35,15 +47,34 @@ const Arrays& Plan::add_arrays(const Group& group, const Weight& weight) {
   const auto writable = [&](const at::Tensor& tensor) {
     return written_.emplace_back(tensor, plain(tensor, tensor.scalar_type())).second;
   };
+  const std::vector<int64_t> order = stepping_order(group, weight);
+  const auto ordered = [&](const at::Tensor& tensor) {
+    return order.empty() ? tensor : tensor.permute(order);
+  };
+  const auto state = [&](std::string_view name) { return weight.state.find(name)->second; };
+
   Arrays& arrays =
       arrays_.emplace_back(Arrays{.weight = &weight,
-                                  .param = writable(weight.param),
-                                  .step = weight.state.at("step"),
-                                  .momentum = writable(weight.state.at(group.momentum_name))});
-  if (uses_adam(group)) arrays.second_moment = writable(weight.state.at(kSecondMoment));
+                                  .param = writable(ordered(weight.param)),
+                                  .step = state("step"),
+                                  .momentum = writable(ordered(state(group.momentum_name)))});
+  if (uses_adam(group)) arrays.second_moment = writable(ordered(state(kSecondMoment)));
+  if (arrays.momentum.scalar_type() == at::kChar) {
+    arrays.momentum_scales = writable(state(scales_name(group)));
+    arrays.scale_run = scale_run_of(group, weight);
+  }
+  for (const auto& [name, blocks] : own_state_of(group, weight)) {
+    const at::Tensor values = writable(state(name)).view(-1);
+    int64_t first = 0;
+    for (const auto& [block, sizes] : blocks) {
+      const int64_t count = c10::multiply_integers(sizes);
+      arrays.own_state[block][name] = values.narrow(0, first, count).view(sizes);
+      first += count;
+    }
+  }
   if (const at::Tensor& grad = weight.grad; grad.defined()) {
     const bool is_like_weight = grad.dtype() == weight.param.dtype();
-    arrays.grad = plain(grad, is_like_weight ? grad.scalar_type() : math_dtype(weight));
+    arrays.grad = plain(ordered(grad), is_like_weight ? grad.scalar_type() : math_dtype(weight));
   }
   return arrays;
 }
@@ -62,16 +93,17 @@ Job& Plan::job_for(const Group& group, size_t rule, const Arrays& arrays) {
   }
   const at::Device device = arrays.param.device();
   const at::ScalarType dtype = math_dtype(*arrays.weight);
+  const at::Tensor found_inf = scalar_on(loss_scale_.found_inf, device, at::kFloat);
   return jobs_.emplace_back(
       Job{.group = group,
           .rule = wanted,
           .like = arrays,
           .traits = wanted.is_adam() ? Traits() : wanted.potential->traits(),
           .options = at::TensorOptions(dtype).device(device),
-          .backend = linalg::chosen_backend(device, group.fused),
+          .backend = backend_of(group, arrays),
           .device_lr = scalar_on(group.device_lr, device, dtype),
-          .loss_scale = {scalar_on(loss_scale_.scale, device, at::kFloat),
-                         scalar_on(loss_scale_.found_inf, device, at::kFloat)},
+          .loss_scale = {scalar_on(loss_scale_.scale, device, at::kFloat), found_inf},
+          .skips = found_inf.defined() ? found_inf.ne(0) : found_inf,
           .answers = answers});
 }
 

@@ -17,8 +17,14 @@ inline int64_t bytes_of(at::ScalarType dtype) { return static_cast<int64_t>(elem
 /// What a step computes in: float64 for float64 weights, otherwise float32.
 at::ScalarType math_dtype(const Weight& weight);
 
-/// The directions that a user's potential gave before the step began, by index and block.
-using Answers = std::map<std::pair<int64_t, int64_t>, at::Tensor>;
+/// A potential's directions, and the state that it would keep.
+struct Answer {
+  at::Tensor directions;
+  PotentialState state;
+};
+
+/// What a user's potential gave before the step began, by index and block.
+using Answers = std::map<std::pair<int64_t, int64_t>, Answer>;
 
 /// Matrices that share a rule, a device and dtypes, with what their step needs.
 struct Job {
@@ -30,9 +36,11 @@ struct Job {
   const kernels::Backend* backend;  ///< Null for the portable path.
   at::Tensor device_lr;             ///< These are on the matrices' device, or undefined.
   LossScale loss_scale;
+  at::Tensor skips;        ///< True if the gradients overflowed.
   const Answers* answers;  ///< If set, it has all of these matrices.
   std::vector<Matrix> matrices;
 
+  at::ScalarType dtype() const { return options.dtype().toScalarType(); }
   /// How many elements a batch may have if `copies` of it are alive at once.
   int64_t most_elements(int64_t copies) const {
     return kScratchCapBytes / copies / static_cast<int64_t>(options.dtype().itemsize());

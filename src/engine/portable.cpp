@@ -1,136 +1,39 @@
+#include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_lerp.h>
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/hardshrink.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
+#include <ATen/ops/lerp.h>
+#include <ATen/ops/mul.h>
 
+#include <algorithm>
 #include <cmath>
 
+#include "bases/bases.h"
 #include "engine/directions.h"
 #include "engine/path.h"
 #include "engine/rounding.h"
+#include "linalg/newton_schulz.h"
 #include "linalg/normalize.h"
+#include "linalg/random.h"
 
+// A step costs an accelerator launches and bytes. So operators work in place on a whole batch, and
+// a tensor list holds one dtype, or ATen would launch a kernel for each of its tensors.
 namespace rankone::engine {
 namespace {
 
-at::Tensor unclipped_gradients_of(const Job& job, Batch batch) {
-  at::Tensor grad = read_array(job, batch, &Arrays::grad);
-  if (job.loss_scale.found_inf.defined()) grad.masked_fill_(job.loss_scale.found_inf.ne(0), 0);
-  if (job.loss_scale.scale.defined()) grad.div_(job.loss_scale.scale);
-  if (job.group.maximize) grad.neg_();
-  return grad;
-}
+/// From this size on, a pass over a matrix costs more than a launch for it alone.
+bool is_worth_a_launch(const Matrix& matrix) { return matrix.elements() >= 1 << 18; }
 
-at::Tensor scale_(const at::Tensor& values, Batch batch, at::Tensor WholeScalings::* which) {
-  const at::Tensor factors = scalings_of(batch, which).to(values.options()).view({-1, 2, 1, 1});
-  return values.mul_(factors.select(1, 0)).mul_(factors.select(1, 1));
-}
-
-at::Tensor look_ahead_of(const Rule& rule, const at::Tensor& momentum, const at::Tensor& grad) {
-  return momentum.mul(rule.beta1).add_(grad, 1 - rule.beta1);
-}
-
-at::Tensor find(const Job& job, Batch batch, const at::Tensor& ahead) {
-  if (job.traits.form == Traits::Form::NewtonSchulz)
-    return orthogonalize(ahead, job.traits.newton_schulz);
-  return directions_of(job, batch, ahead);
-}
-
-/// One step on batch of one shape. Values that differ between batch are (count, 1, 1) tensors.
-class BatchStep {
- public:
-  BatchStep(const Job& job, Batch batch)
-      : job_(job),
-        batch_(batch),
-        options_(job.options),
-        draws_(draws_of(batch)),
-        step_(draws_.step.to(options_).view({-1, 1, 1})) {
-    if (job.loss_scale.found_inf.defined()) skip_ = job.loss_scale.found_inf.ne(0);
-  }
-
-  void run() const { apply(job_.rule.is_adam() ? adam_direction() : potential_direction()); }
-
-  at::Tensor gather(at::Tensor Arrays::* array) const { return read_array(job_, batch_, array); }
-
-  void scatter(at::Tensor values, at::Tensor Arrays::* array) const {
-    const std::vector<at::Tensor> targets = views_of(batch_, array);
-    values = values.to(targets.front().scalar_type());
-    if (skip_.defined()) values = at::where(skip_, at::stack(targets), values);
-    at::_foreach_copy_(targets, values.unbind());
-  }
-
-  /// A momentum that has decayed into denormals would slow every later step.
-  void scatter_state(at::Tensor& values, at::Tensor Arrays::* array) const {
-    at::hardshrink_out(values, values, linalg::smallest_normal(values));
-    scatter(values, array);
-  }
-
-  at::Tensor look_ahead() const {
-    const Rule& rule = job_.rule;
-    const at::Tensor grad = read_gradients(job_, batch_);
-    at::Tensor momentum = gather(&Arrays::momentum);
-    at::Tensor ahead = look_ahead_of(rule, momentum, grad);
-    momentum.mul_(rule.beta2).add_(grad, 1 - rule.beta2);
-    scatter_state(momentum, &Arrays::momentum);
-    return ahead;
-  }
-
-  at::Tensor potential_direction() const {
-    if (batch_.front().scalings != nullptr && !job_.rule.is_entrywise()) {
-      return scale_(look_ahead(), batch_, &WholeScalings::look_ahead);
-    }
-    return find(job_, batch_, look_ahead());
-  }
-
-  /// 1 - beta^step
-  at::Tensor bias(double beta) const { return step_.mul(std::log(beta)).expm1_().neg_(); }
-
-  at::Tensor adam_direction() const {
-    const Rule& rule = job_.rule;
-    const at::Tensor grad = read_gradients(job_, batch_);
-    at::Tensor first = gather(&Arrays::momentum).mul_(rule.beta1).add_(grad, 1 - rule.beta1);
-    scatter_state(first, &Arrays::momentum);
-    at::Tensor second =
-        gather(&Arrays::second_moment).mul_(rule.beta2).addcmul_(grad, grad, 1 - rule.beta2);
-    scatter_state(second, &Arrays::second_moment);
-    if (rule.bias_correction) {
-      first.div_(bias(rule.beta1));
-      second.div_(bias(rule.beta2));
-    }
-    return first.div_(second.sqrt_().add_(rule.adam_eps));
-  }
-
-  at::Tensor learning_rate() const {
-    const Group& group = job_.group;
-    at::Tensor lr = job_.device_lr.defined() ? job_.device_lr : at::full({}, group.lr, options_);
-    lr = lr.mul(job_.rule.lr_ratio);
-    if (group.warmup_steps == 0) return lr;
-    return step_.div(group.warmup_steps).clamp_max_(1).mul_(lr);
-  }
-
-  void apply(at::Tensor direction) const {
-    const at::Tensor lr = learning_rate();
-    const at::Tensor weights = gather(&Arrays::param);
-    // A batch has one shape factor. Decay and step are summed first, so that the
-    // weight is rounded once.
-    direction = direction.mul(lr.mul(batch_.front().shape_factor));
-    if (job_.rule.weight_decay != 0) direction.addcmul_(weights, lr.mul(job_.rule.weight_decay));
-    weights.sub_(direction);
-    direction.reset();
-    if (job_.group.stochastic_rounding && job_.like.param.element_size() == 2) {
-      round_randomly_(weights, batch_, draws_.step, job_.group.seed);
-    }
-    scatter(weights, &Arrays::param);
-  }
-
- private:
-  const Job& job_;
-  Batch batch_;
-  at::TensorOptions options_;
-  Draws draws_;
-  at::Tensor step_;
-  at::Tensor skip_;
+/// An array's matrices as operators take them: its own, or else a copy that must be stored again.
+struct Operand {
+  at::Tensor Arrays::* array;
+  std::optional<Packed> copy;
+  std::vector<at::Tensor> matrices;
 };
 
 class PortablePath final : public Path {
@@ -138,49 +41,364 @@ class PortablePath final : public Path {
   using Path::Path;
 
   void step(std::span<Matrix> matrices) override {
-    // A CPU gains nothing from large batches, and malloc holds on to more than their live bytes.
-    const int64_t copies = job_.like.param.is_cpu() ? 4 * kLiveCopies : kLiveCopies;
-    for (const Batch batch : batches_of(matrices, job_.most_elements(copies)))
-      BatchStep(job_, batch).run();
+    std::vector<Matrix> cut = cut_by_rows(matrices);
+    const bool mixes_shapes = rule_.is_entrywise() || form_ == Form::Scaled;
+    const auto batches = (mixes_shapes ? mixed_batches_of : batches_of)(cut, most_elements());
+    begin(cut);
+    for (const Batch batch : batches) {
+      if (rule_.is_adam()) {
+        adam_step(batch);
+        continue;
+      }
+      const Packed values = advance_momentum(batch);
+      to_directions_(values, gain(batch));
+      descend(values, gain(batch));
+    }
   }
 
   at::Tensor norms(Batch batch, Measured what) override {
-    const at::Tensor measured =
-        what == Measured::Grad
-            ? unclipped_gradients_of(job_, batch)
-            : look_ahead_of(job_.rule, read_array(job_, batch, &Arrays::momentum),
-                            read_gradients(job_, batch));
+    const at::Tensor measured = what == Measured::Grad
+                                    ? read_gradients(job_, batch, /*clips=*/false)
+                                    : read_look_aheads(job_, batch);
     return linalg::norms(measured.to(at::kDouble), {1, 2}).flatten();
   }
 
   void look_ahead(Batch batch, const at::Tensor& out) override {
-    out.copy_(BatchStep(job_, batch).look_ahead());
+    begin(batch);
+    out.copy_(advance_momentum(batch).stacks.front().values);
   }
 
   at::Tensor directions(Batch batch, at::TensorList look_aheads) override {
-    return find(job_, batch, at::stack(look_aheads));
+    begin(batch);
+    const Packed values(job_, batch, values_);
+    at::_foreach_copy_(values.matrices, look_aheads);
+    to_directions_(values, 1);
+    return values.stacks.front().values;
   }
 
   void apply(Batch batch, const at::Tensor& directions) override {
-    BatchStep(job_, batch).apply(directions.to(job_.options));
+    begin(batch);
+    const Packed values(job_, batch, values_);
+    write(values, directions, gain(batch));
+    descend(values, gain(batch));
   }
+
+ private:
+  using Form = Traits::Form;
+
+  int64_t most_elements() const {
+    // A CPU wants a batch to stay in its caches.
+    if (job_.like.param.is_cpu()) {
+      return rule_.is_entrywise() ? std::min(at::get_num_threads(), 16) << 17 : 1 << 21;
+    }
+    const bool has_wide_products =
+        form_ == Form::NewtonSchulz && bytes_of(products_dtype(/*side=*/1)) > 2;
+    const bool is_lean =
+        !has_wide_products && !job_.group.cautious_decay &&
+        (form_ != Form::General || (rule_.is_adam() && job_.group.split.empty())) &&
+        job_.like.momentum.dtype() == job_.options.dtype() &&
+        job_.like.param.scalar_type() != at::kHalf;
+    // An eighth is left for small tensors.
+    return job_.most_elements(is_lean ? 4 : kLiveCopies) / 8 * 7;
+  }
+
+  /// Where no norm ties a matrix's entries together, it need not be one batch's.
+  std::vector<Matrix> cut_by_rows(Batch matrices) const {
+    const int64_t most = most_elements();
+    std::vector<Matrix> cut;
+    for (const Matrix& matrix : matrices) {
+      const bool may_cut = rule_.is_entrywise() && !job_.group.max_grad_norm &&
+                           matrix.columns % std::max<int64_t>(1, job_.like.scale_run) == 0;
+      const int64_t parts = may_cut ? kernels::ceil_div(matrix.elements(), most) : 1;
+      const int64_t height = kernels::ceil_div(matrix.rows, parts);
+      for (int64_t row = 0; row < matrix.rows; row += height) {
+        cut.push_back(matrix.outputs(row, std::min(height, matrix.rows - row), false));
+      }
+    }
+    return cut;
+  }
+
+  // What differs between matrices is computed once for all of them, when first asked for.
+
+  void begin(Batch all) {
+    all_ = all;
+    steps_ = rates_ = keys_ = at::Tensor();
+    weight_rounding_.reset();
+    momentum_rounding_.reset();
+  }
+
+  at::Tensor of(const at::Tensor& all, Batch batch) const {
+    return all.narrow(0, batch.data() - all_.data(), std::ssize(batch));
+  }
+
+  const at::Tensor& steps() { return steps_.defined() ? steps_ : steps_ = steps_of(all_); }
+
+  /// Shaped (count, 1, 1).
+  at::Tensor rates(Batch batch) {
+    if (rates_.defined()) return of(rates_, batch);
+    rates_ = at::full({std::ssize(all_), 1, 1}, rule_.lr_ratio, job_.options);
+    job_.device_lr.defined() ? rates_.mul_(job_.device_lr) : rates_.mul_(job_.group.lr);
+    if (const int64_t warmup = job_.group.warmup_steps; warmup > 0) {
+      rates_.mul_(steps().clamp_max(warmup).view({-1, 1, 1})).div_(warmup);
+    }
+    return of(rates_, batch);
+  }
+
+  at::Tensor basis_keys(Batch batch) {
+    if (!keys_.defined()) keys_ = bases::keys(job_.traits.seed, draws_of(all_));
+    return of(keys_, batch);
+  }
+
+  Operand operand(Batch batch, at::Tensor Arrays::* array, linalg::Scratch& memory,
+                  bool must_be_dense = false) const {
+    const auto has_gaps = [](const Matrix& m) { return m.pitch != m.columns && m.rows > 1; };
+    if ((job_.like.*array).dtype() == job_.options.dtype() &&
+        !(must_be_dense && std::ranges::any_of(batch, has_gaps))) {
+      return {array, std::nullopt, views_of(batch, array)};
+    }
+    const Packed copy = pack(job_, batch, array, memory);
+    return {array, copy, copy.matrices};
+  }
+
+  void store(const Operand& operand, linalg::Scratch& spare) {
+    const bool is_weight = operand.array == &Arrays::param;
+    // State that has decayed into denormals would slow every later step of a CPU.
+    if (!is_weight && job_.like.param.is_cpu()) {
+      for (at::Tensor m : operand.matrices) at::hardshrink_out(m, m, linalg::smallest_normal(m));
+    }
+    if (!operand.copy) return;
+    if ((job_.like.*operand.array).element_size() > 2 ||
+        (is_weight && !job_.group.stochastic_rounding)) {
+      return at::_foreach_copy_(views_of(operand.copy->batch, operand.array), operand.matrices);
+    }
+    std::optional<RandomRounding>& rounding = is_weight ? weight_rounding_ : momentum_rounding_;
+    if (!rounding) {
+      rounding.emplace(job_, all_, steps(),
+                       is_weight ? kernels::Purpose::Rounding : kernels::Purpose::Momentum);
+    }
+    rounding->store(*operand.copy, operand.array, spare);
+  }
+
+  bool takes_gradients_as_given() const {
+    return !job_.group.max_grad_norm && !job_.group.maximize && !job_.loss_scale.scale.defined();
+  }
+
+  /// Returns the look-aheads.
+  Packed advance_momentum(Batch batch) {
+    const bool reads_in_place = takes_gradients_as_given() && !job_.skips.defined() &&
+                                job_.like.grad.dtype() == job_.options.dtype() && rule_.beta1 > 0 &&
+                                rule_.beta1 <= rule_.beta2 &&
+                                std::ranges::all_of(batch, is_worth_a_launch);
+    Packed values =
+        reads_in_place ? Packed(job_, batch, values_) : pack_gradients(job_, batch, values_);
+    const std::vector<at::Tensor> grads =
+        reads_in_place ? views_of(batch, &Arrays::grad) : values.matrices;
+    const Operand momentum = operand(batch, &Arrays::momentum, momenta_);
+    std::optional<Packed> ahead;
+    if (rule_.beta1 > rule_.beta2) {
+      ahead = pack(job_, batch, &Arrays::momentum, spare_);
+      ahead->flat.lerp_(values.flat, 1 - rule_.beta1);
+    }
+    if (job_.skips.defined()) {
+      at::_foreach_mul_(momentum.matrices,
+                        at::full({}, rule_.beta2, job_.options).masked_fill_(job_.skips, 1));
+      at::_foreach_add_(momentum.matrices, grads, 1 - rule_.beta2);
+    } else if (rule_.beta2 == 0) {
+      at::_foreach_copy_(momentum.matrices, grads);
+    } else {
+      at::_foreach_lerp_(momentum.matrices, grads, 1 - rule_.beta2);
+    }
+    // Unless it was found above, the look-ahead lies between the gradient and the new momentum.
+    if (ahead) {
+      values.flat.copy_(ahead->flat);
+    } else if (reads_in_place) {
+      for (size_t i = 0; i < grads.size(); ++i) {
+        at::lerp_out(values.matrices[i], grads[i], momentum.matrices[i], rule_.beta1 / rule_.beta2);
+      }
+    } else if (rule_.beta1 > 0) {
+      at::_foreach_lerp_(values.matrices, momentum.matrices, rule_.beta1 / rule_.beta2);
+    }
+    store(momentum, spare_);
+    return values;
+  }
+
+  at::ScalarType products_dtype(int64_t side) const {
+    return linalg::iteration_dtype(job_.traits.newton_schulz, job_.like.param, side);
+  }
+
+  /// Widens, transposes and multiplies in one pass.
+  void write(const Packed& values, const at::Tensor& directions, double gain) const {
+    at::Tensor out = values.stacks.front().values;
+    at::mul_out(out, directions, at::full({1}, gain, job_.options));
+  }
+
+  /// Replaces look-aheads by their directions times `gain`.
+  void to_directions_(const Packed& values, double gain) {
+    const auto& [batch, ahead] = values.stacks.front();
+    if (form_ == Form::Sign) {
+      // Unlike sign(), this keeps a NaN.
+      const double huge = 2 / linalg::smallest_normal(ahead);
+      values.flat.mul_(std::copysign(huge, gain)).clamp_(-std::abs(gain), std::abs(gain));
+    } else if (form_ == Form::Scaled) {
+      for (const Packed::Stack& stack : values.stacks) scale_(stack, gain);
+    } else if (form_ == Form::NewtonSchulz) {
+      write(values, rescaled(job_, batch, orthogonalized(ahead)), gain);
+    } else if (form_ == Form::HadamardRows) {
+      write(values, with_unit_rows(batch, ahead), gain);
+    } else {
+      const at::Tensor result = directions_of(job_, batch, ahead);
+      write(values, result.is_alias_of(ahead) ? result.clone() : result, gain);
+    }
+  }
+
+  void scale_(const Packed::Stack& stack, double gain) const {
+    const Matrix& like = stack.batch.front();
+    if (like.scalings != nullptr) {
+      scale_as_wholes_(stack, &WholeScalings::look_ahead);
+      stack.values.mul_(gain);
+    } else {
+      linalg::scale_matrices(stack.values, stack.values,
+                             gain * Traits::length(like.rows, like.columns), job_.traits.eps);
+    }
+  }
+
+  at::Tensor orthogonalized(const at::Tensor& ahead) const {
+    const NewtonSchulzOptions& options = job_.traits.newton_schulz;
+    const at::ScalarType dtype = products_dtype(std::min(ahead.size(1), ahead.size(2)));
+    const bool is_narrowed = bytes_of(dtype) < bytes_of(job_.dtype());
+    at::Tensor start = is_narrowed ? at::empty(ahead.sizes(), job_.options.dtype(dtype)) : ahead;
+    linalg::scale_matrices(start, ahead, 1, options.eps);
+    if (!is_narrowed) start = start.to(dtype);
+    linalg::Scratch unused(ahead.device());
+    return linalg::iterate(std::move(start), options, unused);
+  }
+
+  /// ROBN's direction. The basis turns the longer side, or a square matrix's outputs.
+  at::Tensor with_unit_rows(Batch batch, const at::Tensor& ahead) {
+    const bool is_wide =
+        ahead.size(1) == ahead.size(2) ? job_.group.transposed : ahead.size(1) < ahead.size(2);
+    const at::Tensor tall =
+        is_wide ? spare_.tensor(ahead.mT().sizes(), job_.dtype()).copy_(ahead.mT()) : ahead;
+    const bases::Hadamard basis(tall.size(1), basis_keys(batch), job_.dtype());
+    basis.forward_(tall);
+    linalg::normalize_rows_(tall, job_.traits.eps);
+    basis.back_(tall);
+    return is_wide ? tall.mT() : tall;
+  }
+
+  /// Whether one number on the host says how far every entry moves.
+  bool has_plain_rate() const {
+    return !job_.device_lr.defined() && job_.group.warmup_steps == 0 && !job_.group.cautious_decay;
+  }
+
+  /// X - lr (s D + wd X) is the point lr wd of the way from X to -(s / wd) D, so decay and step
+  /// take one pass if the directions come multiplied by that. Otherwise this is 1.
+  double gain(Batch batch) const {
+    constexpr double kMost = 1e4;  // Past it, a sign would not saturate on small entries.
+    const double ratio = batch.front().shape_factor / rule_.weight_decay;
+    return has_plain_rate() && !job_.skips.defined() && ratio <= kMost ? -ratio : 1;
+  }
+
+  void descend(const Packed& directions, double gain) {
+    const Batch batch = directions.batch;
+    if (gain < 0) {
+      const Operand weights = operand(batch, &Arrays::param, spare_);
+      at::_foreach_lerp_(weights.matrices, directions.matrices, lr_ * rule_.weight_decay);
+      return store(weights, values_);
+    }
+    // Decay and step are summed first, so that the weight is rounded once.
+    const double decay = rule_.weight_decay / batch.front().shape_factor;
+    if (decay != 0 && job_.group.cautious_decay) {
+      const at::Tensor weights = pack(job_, batch, &Arrays::param, spare_).flat;
+      directions.flat.add_(weights.masked_fill_(weights.mul(directions.flat).lt(0), 0), decay);
+    }
+    const Operand weights = operand(batch, &Arrays::param, spare_);
+    if (decay != 0 && !job_.group.cautious_decay) {
+      at::_foreach_add_(directions.matrices, weights.matrices, decay);
+    }
+    move(weights, directions, -batch.front().shape_factor);
+  }
+
+  /// weights += rate * factor * moves
+  void move(const Operand& weights, const Packed& moves, double factor) {
+    if (job_.skips.defined()) moves.flat.masked_fill_(job_.skips, 0);
+    if (has_plain_rate()) {
+      at::_foreach_add_(weights.matrices, moves.matrices, factor * lr_);
+    } else if (std::ranges::all_of(moves.batch, is_worth_a_launch)) {
+      const std::vector<at::Tensor> each = rates(moves.batch).unbind();
+      for (size_t i = 0; i < each.size(); ++i) {
+        weights.matrices[i].addcmul_(moves.matrices[i], each[i], factor);
+      }
+    } else {
+      for (const auto& [alike, values] : moves.stacks) values.mul_(rates(alike));
+      at::_foreach_add_(weights.matrices, moves.matrices, factor);
+    }
+    store(weights, values_);
+  }
+
+  void adam_step(Batch batch) {
+    const double factor = batch.front().shape_factor;
+    const double decay = rule_.weight_decay / factor;
+    if (has_plain_rate()) {
+      const Operand weights = operand(batch, &Arrays::param, spare_, /*must_be_dense=*/true);
+      fused_adamw(batch, weights.matrices, lr_ * factor, decay);
+      return store(weights, values_);
+    }
+    // At a rate of 1 and a decay of 1 + wd, it turns a copy of X into -(D + wd X).
+    const bool is_cautious = job_.group.cautious_decay;
+    const Packed moves =
+        is_cautious ? Packed(job_, batch, spare_) : pack(job_, batch, &Arrays::param, spare_);
+    if (is_cautious) moves.flat.zero_();
+    fused_adamw(batch, moves.matrices, 1, 1 + decay);
+    std::swap(values_, spare_);
+    if (!is_cautious) return move(operand(batch, &Arrays::param, spare_), moves, factor);
+    moves.flat.neg_();
+    descend(moves, 1);
+  }
+
+  void fused_adamw(Batch batch, at::TensorList weights, double lr, double decay) {
+    const std::vector<at::Tensor> grads =
+        takes_gradients_as_given() ? operand(batch, &Arrays::grad, values_, true).matrices
+                                   : pack_gradients(job_, batch, values_).matrices;
+    const Operand first = operand(batch, &Arrays::momentum, momenta_, true);
+    const Operand second = operand(batch, &Arrays::second_moment, second_moments_, true);
+    // After very many steps, the bias correction is exactly 1.
+    const at::Tensor counts =
+        rule_.bias_correction ? of(steps(), batch).to(at::kFloat)
+                              : at::full({std::ssize(batch)}, 1e30, job_.options.dtype(at::kFloat));
+    const at::Tensor found_inf = job_.skips.defined() ? job_.skips.to(at::kFloat) : at::Tensor();
+    {
+      // It writes to a gradient only to unscale it, but autograd would count it as changed.
+      const at::AutoDispatchBelowADInplaceOrView no_versions;
+      at::_fused_adamw_(weights, grads, first.matrices, second.matrices, {}, counts.unbind(), lr,
+                        rule_.beta1, rule_.beta2, decay, rule_.adam_eps, /*amsgrad=*/false,
+                        /*maximize=*/false, std::nullopt,
+                        found_inf.defined() ? std::optional(found_inf) : std::nullopt);
+    }
+    store(first, values_);
+    store(second, values_);
+  }
+
+  const Rule& rule_ = job_.rule;
+  Form form_ = job_.traits.form;
+  double lr_ = job_.group.lr * rule_.lr_ratio;
+
+  Batch all_;
+  at::Tensor steps_;
+  at::Tensor rates_;
+  at::Tensor keys_;
+  std::optional<RandomRounding> weight_rounding_;
+  std::optional<RandomRounding> momentum_rounding_;
+
+  linalg::Scratch values_{
+      job_.options.device()};  ///< Gradients, then look-aheads, then directions.
+  linalg::Scratch spare_{job_.options.device()};
+  linalg::Scratch momenta_{job_.options.device()};
+  linalg::Scratch second_moments_{job_.options.device()};
 };
 
 }  // namespace
 
 std::unique_ptr<Path> portable_path(const Job& job) { return std::make_unique<PortablePath>(job); }
-
-at::Tensor read_array(const Job& job, Batch batch, at::Tensor Arrays::* array) {
-  return at::stack(views_of(batch, array)).to(job.options);
-}
-
-at::Tensor read_gradients(const Job& job, Batch batch) {
-  at::Tensor grad = unclipped_gradients_of(job, batch);
-  if (const auto most = job.group.max_grad_norm) {
-    if (batch.front().scalings != nullptr) return scale_(grad, batch, &WholeScalings::grad);
-    return linalg::normalize_matrices(grad, *most).mul_(*most);
-  }
-  return grad;
-}
 
 }  // namespace rankone::engine

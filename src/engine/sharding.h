@@ -26,6 +26,7 @@ struct Sharding {
   /// every shard has the same number of copies.
   std::vector<Box> boxes;
   std::vector<int64_t> sizes;  ///< Of the whole tensor, if there are boxes.
+  int rank = 0;                ///< This one's.
 
   bool is_replicated() const { return boxes.empty(); }
 };

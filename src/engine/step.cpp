@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/aliasing.h"
 #include "engine/directions.h"
 #include "engine/state.h"
 
@@ -21,7 +22,7 @@ bool may_throw(const Rule& rule) {
 
 Step::Step(std::span<Group> groups, const LossScale& loss_scale,
            bool (*is_left_out)(const Weight&, const Group&))
-    : loss_scale_(loss_scale) {
+    : loss_scale_(loss_scale), aliased_(separate_aliases(groups)) {
   for (Group& group : groups) {
     for (Weight& weight : group.weights) {
       if (!weight.grad.defined()) continue;
@@ -46,9 +47,10 @@ Step::Step(std::span<Group> groups, const LossScale& loss_scale,
 void Step::run() {
   for (auto next = weights_.begin(); next != weights_.end();) {
     Plan plan(loss_scale_, &answers_);
-    for (; next != weights_.end() && plan.copied_bytes() < kCopiedBytesAtOnce; ++next) {
+    do {
       plan.add(*next->first, *next->second);
-    }
+    } while (++next != weights_.end() && plan.copied_bytes() < kCopiedBytesAtOnce &&
+             !aliased_.contains(next->second));
     plan.run();
     plan.finish();
   }

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <span>
+#include <unordered_set>
 
 #include "engine/plan.h"
 #include "linalg/plain_math.h"
@@ -25,6 +26,7 @@ class Step {
   linalg::PlainMathGuard guard_;
   const LossScale& loss_scale_;
   std::vector<std::pair<const Group*, const Weight*>> weights_;
+  std::unordered_set<const Weight*> aliased_;
   Answers answers_;
 };
 

@@ -1,11 +1,10 @@
 #include "engine/validate.h"
 
-#include <ATen/MemoryOverlap.h>
-
 #include <algorithm>
-#include <numeric>
+#include <limits>
 #include <utility>
 
+#include "engine/aliasing.h"
 #include "engine/matrices.h"
 #include "engine/state.h"
 #include "linalg/backend.h"
@@ -25,7 +24,12 @@ void check_shape(const Weight& weight, const Group& group) {
   const auto [count, rows, columns] = stacking_of(sizes, group.layout);
   const int64_t outputs = group.transposed ? columns : rows;
   const int64_t inputs = group.transposed ? rows : columns;
-  const int64_t total = std::reduce(group.split.begin(), group.split.end());
+  int64_t total = 0;
+  for (const int64_t size : group.split) {
+    TORCH_CHECK_VALUE(size <= std::numeric_limits<int64_t>::max() - total, "split ",
+                      at::IntArrayRef(group.split), " adds up to more than any tensor holds");
+    total += size;
+  }
   TORCH_CHECK_VALUE(group.split.empty() || total == outputs, "split ", at::IntArrayRef(group.split),
                     " adds up to ", total, ", but ", weight.name, " of shape ", sizes, " has ",
                     outputs, " outputs");
@@ -43,7 +47,7 @@ void check_shape(const Weight& weight, const Group& group) {
 }
 
 void check_writable(const at::Tensor& tensor, std::string_view what, const Weight& weight) {
-  TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, what, weight.name,
+  TORCH_CHECK_VALUE(!may_overlap_itself(tensor) && !tensor._is_zerotensor(), what, weight.name,
                     " must own its elements, but is expanded, with strides ", tensor.strides());
   TORCH_CHECK_VALUE(!tensor.is_inference(), what, weight.name,
                     " was made under inference mode, so it cannot be updated");
@@ -68,6 +72,7 @@ void check_state(const StateEntry& entry, const Weight& weight, const Group& gro
                     what, weight.name, " must be a dense ", entry.dtype, " tensor of shape ", sizes,
                     " on ", weight.param.device(), ", but is ", state.toString(), " of shape ",
                     state.sizes(), " on ", state.device());
+  linalg::check_storage(state, what, weight.name);
   check_writable(state, what, weight);
 }
 
@@ -75,8 +80,9 @@ void check_weight(const Weight& weight, const Group& group) {
   linalg::check_supported(weight.param, "", weight.name);
   check_writable(weight.param, "", weight);
   check_shape(weight, group);
-  if (weight.state.empty()) return;
-  for (const StateEntry& entry : declare_state(group, weight)) check_state(entry, weight, group);
+  for (const StateEntry& entry : declare_state(group, weight)) {
+    if (!weight.state.empty()) check_state(entry, weight, group);
+  }
 }
 
 /// Throws if the group's settings cannot be met on this weight's device.

@@ -79,6 +79,8 @@ class Backend {
 
   /// Newton-Schulz in place. Returns false, and changes nothing, where ATen's products are better.
   virtual bool iterate(const TallBatch&, const Iteration&, Workspace&) const { return false; }
+  /// Whether the float32 passes take bfloat16 momentum (a run of 0), or int8 in runs this long.
+  virtual bool takes_narrow_momentum(int64_t /*scale_run*/) const { return false; }
   /// Whether the device multiplies matrices of this dtype without emulating it.
   virtual bool has_units(Dtype) const { return true; }
   /// Whether Newton-Schulz is fastest on bfloat16 for matrices with this shorter side.

@@ -29,18 +29,17 @@ void run_steps(Products& products, const Iteration& iteration, bool gram_form) {
         products.multiply(z, a);
         break;
       }
+      if (step + 1 < end) {
+        products.symmetric(spare, r, z, 1, r, a);
+        products.symmetric(r, z, spare, 1, spare, a);
+      }
       if (step == begin) {
         products.shifted(q, z, a);
       } else {
         products.symmetric(spare, q, z, 1, q, a);
         std::swap(q, spare);
       }
-      if (step + 1 == end) {
-        products.multiply(q, 0);
-      } else {
-        products.symmetric(spare, r, z, 1, r, a);
-        products.symmetric(r, z, spare, 1, spare, a);
-      }
+      if (step + 1 == end) products.multiply(q, 0);
     }
     begin = end;
   }

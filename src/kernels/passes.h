@@ -11,7 +11,7 @@
 // The passes over a weight's elements, with their arithmetic written once for every device.
 namespace rankone::kernels {
 
-enum class Dtype : uint8_t { Float64, Float32, BFloat16, Float16 };
+enum class Dtype : uint8_t { Float64, Float32, BFloat16, Float16, Int8 };
 
 enum class Pass : uint8_t {
   MeasureGrad,       ///< The norm of the gradient.
@@ -60,6 +60,8 @@ struct Block {
   double shape_factor;
   int64_t place_shift;  ///< These two are zero, except in a shard.
   int64_t place_skip;
+  float* momentum_scales;
+  int64_t momentum_stream;
 
   /// What to add to an offset in `row` for the place in the whole tensor, which keys rounding.
   RANKONE_INLINE int64_t shift_of(int64_t row) const { return place_shift + (row * place_skip); }
@@ -70,8 +72,11 @@ struct PassArguments {
   Dtype weight_dtype;
   Dtype grad_dtype;  ///< The weight's dtype or its state's.
   Dtype packed_dtype;
+  Dtype momentum_dtype;  ///< Read only by a back end that takes narrow momentum.
+  int64_t scale_run;     ///< How many int8 entries share a scale.
   bool stochastic_rounding;
   bool maximize;
+  bool cautious_decay;
   double lr;
   double lr_ratio;
   double weight_decay;
@@ -101,6 +106,7 @@ struct Factors {
   T decay, rate;
   T adam_eps, root_correction;
   uint64_t rounding_key;
+  bool cautious_decay;
 };
 
 template <class T>
@@ -131,6 +137,7 @@ RANKONE_INLINE Factors<T> factors_for(const PassArguments& arguments, const Bloc
       .adam_eps = T(arguments.adam_eps),
       .root_correction = 1,
       .rounding_key = key_of(block.rounding_stream, step),
+      .cautious_decay = arguments.cautious_decay,
   };
   if (arguments.loss_scale != nullptr) factors.grad /= T(*arguments.loss_scale);
   if (arguments.bias_correction) {
@@ -173,7 +180,9 @@ RANKONE_INLINE void run_element(Element<V>& e, const Factors<T>& f) {
   }
   // Decay and step are summed first, so that the weight is rounded once.
   if constexpr (Access<kPass>::kUpdatesWeight) {
-    e.weight = e.weight - M::multiply_add(e.packed, V(f.rate), e.weight * V(f.decay));
+    const V decayed =
+        f.cautious_decay ? M::unless_negative(e.weight, e.packed * e.weight) : e.weight;
+    e.weight = e.weight - M::multiply_add(e.packed, V(f.rate), decayed * V(f.decay));
   }
 }
 

@@ -33,7 +33,7 @@ RANKONE_INLINE constexpr Word mix(Word x) {
   return x ^ (x >> M::kShift3);
 }
 
-enum class Purpose : uint8_t { Basis = 1, Rounding = 2 };
+enum class Purpose : uint8_t { Basis = 1, Rounding = 2, Momentum = 3 };
 
 /// Names a sequence of keys, one a step. It has 62 bits, so that adding a step fits an int64.
 RANKONE_INLINE constexpr int64_t stream_of(Purpose purpose, int64_t seed, int64_t index,

@@ -14,6 +14,16 @@ inline constexpr uint32_t kBFloat16DroppedBits = 0xffff;
 inline constexpr uint32_t kFloat16DroppedBits = 0x1fff;
 inline constexpr float kFloat16SmallestNormal = 0x1p-14F;
 
+/// Spreads an entry's place over 32 bits, for `cheap_noise`.
+inline constexpr uint32_t kNoiseStride = 0x9e3779b1;
+
+/// 16 bits of noise from x = key + place * kNoiseStride. It is uniform over keys, since
+/// x (2x + 1) permutes the 32-bit integers, and the square keeps neighbours uncorrelated.
+RANKONE_INLINE constexpr uint32_t cheap_noise(uint32_t x) { return (x * ((2 * x) + 1)) >> 16; }
+
+/// The magnitude that int8 momentum gives to the largest entry of a run.
+inline constexpr int kLargestInt8 = 127;
+
 template <class To, class From>
 RANKONE_INLINE To reinterpret_bits(From from) {
   To to;

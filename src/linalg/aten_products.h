@@ -14,7 +14,8 @@ class AtenProducts {
   void gram(at::Tensor& out) const;
   static void symmetric(at::Tensor& out, const at::Tensor& a, const at::Tensor& b, double alpha,
                         const at::Tensor& c, double beta);
-  static void shifted(at::Tensor& out, const at::Tensor& a, double shift);
+  /// Takes the memory of `a`.
+  static void shifted(at::Tensor& out, at::Tensor& a, double shift);
   void multiply(const at::Tensor& a, double beta);
 
   const at::Tensor& result() const { return y_; }

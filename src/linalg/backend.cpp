@@ -4,6 +4,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/accumulate.h>
 
+#include "linalg/checks.h"
+
 namespace rankone::linalg {
 namespace {
 
@@ -19,7 +21,7 @@ const kernels::Backend* backend_for(at::Device device) {
 
 const kernels::Backend* chosen_backend(at::Device device, std::optional<bool> fused) {
   // The CUDA kernels are opt-in, since they have been tested only on a CPU.
-  if (!fused.value_or(device.is_cpu())) return nullptr;
+  if (!fused.value_or(device.is_cpu()) || is_tracing()) return nullptr;
   if (choice.first == device) return choice.second;
   const c10::DeviceGuard guard(device);
   return backend_for(device);
@@ -38,6 +40,8 @@ kernels::Dtype kernel_dtype(at::ScalarType dtype) {
       return kernels::Dtype::BFloat16;
     case at::kHalf:
       return kernels::Dtype::Float16;
+    case at::kChar:
+      return kernels::Dtype::Int8;
     default:
       return kernels::Dtype::Float32;
   }

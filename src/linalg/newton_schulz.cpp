@@ -99,12 +99,10 @@ at::Tensor orthogonalize(const at::Tensor& m, const NewtonSchulzOptions& options
   const at::ScalarType dtype =
       linalg::iteration_dtype(options, m, std::min(m.size(-2), m.size(-1)));
   const at::ScalarType norm_dtype = linalg::math_dtype(promoteTypes(m.scalar_type(), dtype));
-  at::Tensor batch = linalg::normalize_matrices(m.to(norm_dtype), options.eps)
-                         .to(dtype)
-                         .contiguous()
-                         .view({-1, m.size(-2), m.size(-1)});
+  const at::Tensor stacked = m.unsqueeze(0).flatten(0, -3).to(norm_dtype);
+  at::Tensor batch = linalg::normalize_matrices(stacked, options.eps).to(dtype).contiguous();
   linalg::Scratch scratch(m.device());
-  return linalg::iterate(std::move(batch), options, scratch).view(m.sizes()).to(m.scalar_type());
+  return linalg::iterate(std::move(batch), options, scratch).view_as(m).to(m.scalar_type());
 }
 
 }  // namespace rankone

@@ -5,6 +5,7 @@
 
 #include <string_view>
 
+#include "linalg/full_precision.h"
 #include "linalg/plain_math.h"
 
 // What the potentials share.
@@ -13,13 +14,14 @@ namespace rankone::potentials {
 /// Throws unless `m` is one float32 or float64 matrix with at least one element.
 void check_matrix(const at::Tensor& m, std::string_view method);
 
-/// Opens a method on one matrix: checks the matrix, then turns off autograd and autocast.
+/// Opens a method on one matrix: checks the matrix, then turns off autograd, autocast and TF32.
 class MatrixCall {
  public:
   MatrixCall(const Potential& potential, const at::Tensor& m, std::string_view method);
 
  private:
   linalg::PlainMathGuard guard_;
+  linalg::FullPrecision precision_;
 };
 
 /// Each column divided by its norm. A zero column has no direction, and becomes the first axis.

@@ -14,11 +14,11 @@ namespace {
 /// An SVD throws on a NaN or an infinity, and not every device's guards against overflow. So it
 /// gets a finite matrix of norm 1, and the norm brings the scale, or the NaN, back.
 at::Tensor svd_input(const at::Tensor& m) {
-  return linalg::normalize_matrices(m.nan_to_num(0, 0, 0), 0);
+  return linalg::for_decomposition(linalg::normalize_matrices(m.nan_to_num(0, 0, 0), 0));
 }
 
 at::Tensor rescaled(const at::Tensor& values, const at::Tensor& m) {
-  return values.mul(linalg::norms(m, {0, 1}).squeeze());
+  return values.to(m.device()).mul(linalg::norms(m, {0, 1}).squeeze());
 }
 
 }  // namespace
@@ -39,7 +39,7 @@ at::Tensor Nuclear::subgradient(const at::Tensor& m, Draw /*draw*/) const {
   const double unit = m.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon()
                                                      : std::numeric_limits<float>::epsilon();
   const double noise = unit * static_cast<double>(std::max(m.size(0), m.size(1)));
-  const at::Tensor polar = u.mul(s.gt(s[0].mul(noise))).mm(vh);
+  const at::Tensor polar = u.mul(s.gt(s[0].mul(noise))).mm(vh).to(m.device());
   return polar.masked_fill_(m.isfinite().all().logical_not(),
                             std::numeric_limits<double>::quiet_NaN());
 }
@@ -52,7 +52,7 @@ at::Tensor Nuclear::dual_norm(const at::Tensor& y, Draw /*draw*/) const {
 Decomposition Nuclear::decompose(const at::Tensor& m, Draw /*draw*/) const {
   const MatrixCall call(*this, m, "decompose");
   const auto [u, s, vh] = at::linalg_svd(svd_input(m), false);
-  return {rescaled(s, m), u, vh.mT()};
+  return {rescaled(s, m), u.to(m.device()), vh.mT().to(m.device())};
 }
 
 at::Tensor Nuclear::directions(const at::Tensor& batch, const Draws& /*draws*/) const {

@@ -18,7 +18,8 @@ void check_matrix(const at::Tensor& m, std::string_view method) {
                     " needs one non-empty matrix, but got shape ", m.sizes());
 }
 
-MatrixCall::MatrixCall(const Potential& potential, const at::Tensor& m, std::string_view method) {
+MatrixCall::MatrixCall(const Potential& potential, const at::Tensor& m, std::string_view method)
+    : precision_(m.defined() ? m.device() : at::kCPU) {
   check_matrix(m, method);
   potential.check_size(m.size(0), m.size(1));
 }
@@ -84,6 +85,11 @@ at::Tensor Potential::directions(const at::Tensor& batch, const Draws& draws) co
     result[i].copy_(d);
   }
   return result;
+}
+
+at::Tensor Potential::rescaling(const at::Tensor& /*orthogonalized*/,
+                                const PotentialState& /*state*/) const {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, name(), " does not define rescaling");
 }
 
 at::Tensor BatchedPotential::direction(const at::Tensor& m, Draw draw) const {

@@ -18,9 +18,9 @@ at::Tensor keys_of_v(int64_t seed, Draws draws) {
 /// U and V for each matrix of a batch.
 class Frame {
  public:
-  Frame(Basis basis, const at::Tensor& batch, at::Tensor u_keys, at::Tensor v_keys)
-      : u_(basis, batch.size(1), std::move(u_keys), batch.scalar_type()),
-        v_(basis, batch.size(2), std::move(v_keys), batch.scalar_type()) {}
+  Frame(Basis basis, const at::Tensor& batch, const at::Tensor& u_keys, const at::Tensor& v_keys)
+      : u_(basis, batch.size(1), u_keys, batch.scalar_type()),
+        v_(basis, batch.size(2), v_keys, batch.scalar_type()) {}
 
   /// U^T m V
   at::Tensor coefficients(const at::Tensor& m) const { return v_.forward(u_.forward(m).mT()).mT(); }

@@ -2,13 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 
 from rankone._binary import _C
+
+State = Mapping[str, torch.Tensor]
 
 _DRAW = ("step", "index", "block")
 # Each stands in for those before it, and is what an optimizer prefers.
@@ -27,7 +30,8 @@ class Potential:
     """A norm K on matrices. A subclass needs only `subgradient`.
 
     Matrices are float32 or float64, and shaped (out, in). `step`, `index` and `block` pick the
-    basis of a random potential; your methods get those of them that they declare.
+    basis of a random potential; your methods get those of them that they declare. To keep
+    numbers between steps, define `state_shapes`, and declare `state` in `direction`.
 
     Example:
         >>> class RowSum(rankone.potentials.Potential):
@@ -74,6 +78,14 @@ class Potential:
         """`m` in the potential's rank-one system. The coefficients' magnitudes add up to K(m)."""
         raise NotImplementedError(f"{self.name} does not define decompose")
 
+    def state_shapes(self, rows: int, columns: int) -> Mapping[str, Sequence[int]]:
+        """The shapes, by name, of what the optimizer is to keep for each matrix of this size.
+
+        The tensors start as zeros and are saved in checkpoints. A step, and nothing else, passes
+        them as `state` to `direction`, which updates them, or stacked to `directions`.
+        """
+        return {}
+
     def direction(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
@@ -87,6 +99,7 @@ class Potential:
         step: torch.Tensor | int = 0,
         index: Sequence[int] | int = 0,
         block: Sequence[int] | int = 0,
+        state: State | None = None,
     ) -> torch.Tensor:
         """`direction` for each matrix of a (count, out, in) tensor. Override it to batch the work.
 
@@ -97,13 +110,20 @@ class Potential:
         draws = zip(batch, steps.tolist(), indices, blocks, strict=True)
         result = torch.empty_like(batch)
         for position, (m, *draw) in enumerate(draws):
-            result[position] = _ask(self, "direction", m, *draw)
+            own = {name: values[position] for name, values in (state or {}).items()}
+            result[position] = _ask(self, "direction", m, *draw, state=own)
         return result
 
     def _for_engine(self) -> _C.Potential:
         if not _defines(self, "subgradient"):
             raise TypeError(f"the potential {self.name} must define subgradient")
-        return _C.python_potential(self.name, functools.partial(_answer_engine, self))
+        answer = functools.partial(_answer_engine, self)
+        if not _defines(self, "state_shapes"):
+            return _C.python_potential(self.name, answer, None)
+        method = "directions" if _defines(self, "directions") else "direction"
+        if "state" not in _declared(_function(self, method)):
+            raise TypeError(f"{self.name} defines state_shapes, so its {method} must take `state`")
+        return _C.python_potential(self.name, answer, functools.partial(_checked_shapes, self))
 
 
 def draws_for(
@@ -130,11 +150,23 @@ def _defines(potential: Potential, method: str) -> bool:
     return _function(potential, method) is not getattr(Potential, method)
 
 
+def _checked_shapes(potential: Potential, rows: int, columns: int) -> dict[str, list[int]]:
+    shapes = potential.state_shapes(rows, columns)
+    try:
+        return {name + "": [*map(operator.index, shape)] for name, shape in shapes.items()}
+    except (AttributeError, TypeError):
+        raise TypeError(
+            f"{potential.name}.state_shapes must return a dict from names to tuples of sizes, but "
+            f"returned {shapes!r}"
+        ) from None
+
+
 def _answer_engine(
-    potential: Potential, method: str, m: torch.Tensor, *draw: Any
+    potential: Potential, method: str, m: torch.Tensor, *draw_and_state: Any
 ) -> torch.Tensor | None:
+    *draw, state = draw_and_state
     if method == "directions":
-        return _ask(potential, method, m.contiguous(), *draw)
+        return _ask(potential, method, m.contiguous(), *draw, state=state)
     try:
         # The monitor goes on using its matrix, whatever the method does to it.
         return _ask(potential, method, m.clone(memory_format=torch.contiguous_format), *draw)
@@ -144,11 +176,17 @@ def _answer_engine(
         return None
 
 
-def _ask(potential: Potential, method: str, m: torch.Tensor, *draw: Any) -> torch.Tensor:
+def _ask(
+    potential: Potential, method: str, m: torch.Tensor, *draw: Any, state: State | None = None
+) -> torch.Tensor:
     """Call a method that may be the user's, and check what it returns."""
-    declared = _declared_draw(_function(potential, method))
+    declared = _declared(_function(potential, method))
     keywords = {key: given for key, given in zip(_DRAW, draw, strict=True) if key in declared}
+    if state is not None and "state" in declared and _defines(potential, "state_shapes"):
+        keywords["state"] = dict(state)
     result = getattr(potential, method)(m, **keywords)
+    if state is not None and "state" in keywords:
+        _keep_assigned(potential, state, keywords["state"])
     is_scalar = method in ("value", "dual_norm")
     if is_scalar and isinstance(result, Real):
         result = m.new_tensor(result)
@@ -167,11 +205,23 @@ def _ask(potential: Potential, method: str, m: torch.Tensor, *draw: Any) -> torc
     return result.to(m)
 
 
+def _keep_assigned(potential: Potential, state: State, after: State) -> None:
+    """`state[name] = new` counts as much as an update in place."""
+    for name in state.keys() | after.keys():
+        kept, new = state.get(name), after.get(name)
+        if kept is None or not isinstance(new, torch.Tensor) or new.shape != kept.shape:
+            raise ValueError(
+                f"{potential.name} must leave state[{name!r}] as state_shapes declares it"
+            )
+        if new is not kept:
+            kept.copy_(new)
+
+
 @functools.lru_cache(maxsize=256)
-def _declared_draw(function: Callable[..., Any]) -> tuple[str, ...]:
+def _declared(function: Callable[..., Any]) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # one of torch's own functions, such as torch.sign
         return ()
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return tuple(key for key in _DRAW if takes_any or key in parameters)
+    return (*parameters, *_DRAW) if takes_any else tuple(parameters)

@@ -10,7 +10,7 @@ import torch
 from rankone._binary import _C
 from rankone._functions import Coefficients, check_tensor
 from rankone._groups import plain
-from rankone.potentials._base import Decomposition, Potential, draws_for
+from rankone.potentials._base import Decomposition, Potential, State, draws_for
 
 
 def _checked(
@@ -78,6 +78,7 @@ class _BuiltIn(Potential):
         step: torch.Tensor | int = 0,
         index: Sequence[int] | int = 0,
         block: Sequence[int] | int = 0,
+        state: State | None = None,
     ) -> torch.Tensor:
         check_tensor("directions", batch)
         return self._native().directions(batch, *draws_for(batch, step, index, block))

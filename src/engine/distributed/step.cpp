@@ -6,6 +6,7 @@
 #include "engine/distributed/checks.h"
 #include "engine/distributed/exchange.h"
 #include "engine/distributed/norms.h"
+#include "engine/distributed/own_state.h"
 #include "engine/step.h"
 
 namespace rankone::engine::distributed {
@@ -77,6 +78,7 @@ void step(std::span<Group> groups, const LossScale& loss_scale, const std::excep
     exchange(plan_buckets(matrices), local_work);
   }
   local_work();
+  share_own_state(all);
   count_work(all);
   plan.finish();
 }

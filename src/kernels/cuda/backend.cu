@@ -61,14 +61,19 @@ CudaBuild cuda_build() { return {.toolkit = RANKONE_CUDA_VERSION, .why_absent = 
 
 const Backend* cuda_backend() {
   static const cuda::LaunchingBackend<cuda::CudaLauncher> kBackend;
-  // The build may hold no code for this GPU, or be newer than its driver.
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, cuda::run_kernel<cuda::ScalingKernel<float>>) ==
-      cudaSuccess) {
-    return &kBackend;
+  const cudaError_t status =
+      cudaFuncGetAttributes(&attributes, cuda::run_kernel<cuda::ScalingKernel<float>>);
+  // The build may hold no code for this GPU, or be newer than its driver. Any other error is the
+  // device's, and the user must see it.
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion || status == cudaErrorInsufficientDriver ||
+      status == cudaErrorJitCompilerNotFound || status == cudaErrorJitCompilationDisabled) {
+    static_cast<void>(cudaGetLastError());
+    return nullptr;
   }
-  static_cast<void>(cudaGetLastError());
-  return nullptr;
+  C10_CUDA_CHECK(status);
+  return &kBackend;
 }
 
 }  // namespace rankone::kernels

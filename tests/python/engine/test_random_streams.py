@@ -54,5 +54,5 @@ def test_bases(pin, device):
 
 
 @pytest.mark.parametrize("pin", PINNED["rounding"], ids=lambda pin: str(pin["run"]))
-def test_stochastic_rounding(pin, device, fused):
-    assert rounding_digest(**pin["run"], device=device, fused=fused) == pin["digest"]
+def test_stochastic_rounding_in_the_kernels(pin, device):
+    assert rounding_digest(**pin["run"], device=device, fused=True) == pin["digest"]

@@ -11,6 +11,7 @@ struct Math<at::vec::Vectorized<T>> {
   using V = at::vec::Vectorized<T>;
   RANKONE_INLINE static V multiply_add(V a, V b, V c) { return at::vec::fmadd(a, b, c); }
   RANKONE_INLINE static V root(V x) { return x.sqrt(); }
+  RANKONE_INLINE static V unless_negative(V x, V test) { return V::blendv(x, V(0), test < V(0)); }
   RANKONE_INLINE static V sign(V x) { return V::blendv(x, (x & V(-0.0)) | V(1), x.abs() > V(0)); }
 };
 

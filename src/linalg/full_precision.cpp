@@ -1,0 +1,34 @@
+#include "linalg/full_precision.h"
+
+namespace rankone::linalg {
+
+using at::Float32Op;
+using at::Float32Precision;
+
+// NoTF32Guard is this thread's own, but only cuBLAS heeds it. For oneDNN, cuBLASLt and float16
+// there are only the process's settings, which are touched only where the user has lowered them.
+FullPrecision::FullPrecision(at::Device device)
+    : library_(device.is_cuda() ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN),
+      allowed_float16_sums_(at::globalContext().allowFP16AccumulationCuBLAS()) {
+  at::Context& context = at::globalContext();
+  if (allowed_float16_sums_) context.setAllowFP16AccumulationCuBLAS(false);
+  if (device.is_cuda() && context.blasPreferredBackend() == at::BlasBackend::Cublas) return;
+  const Float32Precision precision = context.float32Precision(library_, Float32Op::MATMUL);
+  if (precision == Float32Precision::TF32 || precision == Float32Precision::BF16) {
+    allowed_ = precision;
+    context.setFloat32Precision(library_, Float32Op::MATMUL, Float32Precision::IEEE);
+  }
+}
+
+FullPrecision::~FullPrecision() {
+  at::Context& context = at::globalContext();
+  if (allowed_float16_sums_) context.setAllowFP16AccumulationCuBLAS(true);
+  if (!allowed_) return;
+  // A value that was inherited from a wider setting should go on following it.
+  context.setFloat32Precision(library_, Float32Op::MATMUL, Float32Precision::NONE);
+  if (context.float32Precision(library_, Float32Op::MATMUL) != *allowed_) {
+    context.setFloat32Precision(library_, Float32Op::MATMUL, *allowed_);
+  }
+}
+
+}  // namespace rankone::linalg
