@@ -42,6 +42,21 @@ struct Muon : WithAdamW<Muon, MuonOptions> {
   using WithAdamW::WithAdamW;
 };
 
+struct NorMuonOptions : CommonOptions<NorMuonOptions> {
+  static constexpr const char* kName = "NorMuon";
+  using CommonOptions::CommonOptions;
+  RANKONE_MATRIX_OPTIONS
+  RANKONE_MOMENTUM_OPTIONS
+  RANKONE_NEWTON_SCHULZ_OPTIONS
+  RANKONE_OPTION(std::optional<std::string>, adjust_lr_fn)
+  RANKONE_OPTION(double, beta2)
+};
+
+/// Muon, with its step evened out between a matrix's rows by their running mean squares.
+struct NorMuon : WithAdamW<NorMuon, NorMuonOptions> {
+  using WithAdamW::WithAdamW;
+};
+
 struct SNSUOptions : CommonOptions<SNSUOptions> {
   static constexpr const char* kName = "SNSU";
   using CommonOptions::CommonOptions;

@@ -4,7 +4,7 @@ from rankone import potentials
 from rankone._functions import build_info, orthogonalize
 from rankone._lion_k import LionK
 from rankone._monitor import Monitor
-from rankone._presets import OAM, ROBN, SNSU, Lion, Muon, NormalizedSGD
+from rankone._presets import OAM, ROBN, SNSU, Lion, Muon, NormalizedSGD, NorMuon
 from rankone._ranks import StepCounts
 
 __version__: str = build_info()["version"]
@@ -17,6 +17,7 @@ __all__ = [
     "LionK",
     "Monitor",
     "Muon",
+    "NorMuon",
     "NormalizedSGD",
     "StepCounts",
     "__version__",

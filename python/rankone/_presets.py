@@ -118,6 +118,44 @@ class Muon(WithAdamW):
         super().__init__(params, options, **_arguments(locals()))
 
 
+class NorMuon(WithAdamW):
+    """Muon, with its step evened out between a matrix's rows.
+
+        O = NewtonSchulz(N)                    turned so that it is tall
+        v = beta2 v + (1 − beta2) mean(O²)     one number a row
+        U = O / √v,  D = U ‖O‖_F / ‖U‖_F
+
+    The step has the length of Muon's, so Muon's rates carry over.
+
+    Example:
+        >>> optimizer = rankone.NorMuon(model, lr=0.02, beta2=0.95)
+
+    Reference: Li et al., "NorMuon: Making Muon more efficient and scalable", 2025.
+    """
+
+    _name = "NorMuon"
+    _default = preset(_name).defaults
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | torch.Tensor = _default["lr"],
+        weight_decay: float = _default["weight_decay"],
+        momentum: float = _default["momentum"],
+        nesterov: bool = _default["nesterov"],
+        ns_coefficients: Coefficients = _default["ns_coefficients"],
+        eps: float = _default["eps"],
+        ns_steps: int = _default["ns_steps"],
+        adjust_lr_fn: str | None = _default["adjust_lr_fn"],
+        *,
+        beta2: float = _default["beta2"],
+        ns_dtype: torch.dtype | None = _default["ns_dtype"],
+        adamw: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, options, **_arguments(locals()))
+
+
 class SNSU(WithAdamW):
     """Muon on each of `blocks` equal blocks of a matrix's rows.
 

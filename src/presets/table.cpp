@@ -118,6 +118,12 @@ std::vector<Preset> rows() {
             "exp_avg"},
        adamw},
       {"Muon", HiddenMatrices, lr(1e-3), Rule{"muon", muon, like_muon<Nuclear>}, adamw, orthogonal},
+      {"NorMuon", HiddenMatrices, lr(1e-3),
+       Rule{"normuon", muon | option("beta2", Fraction, 0.95),
+            [](const Settings& s) {
+              return like_muon<NormalizedNuclear>(s, s.get<double>("beta2"));
+            }},
+       adamw, orthogonal},
       {"SNSU", HiddenMatrices, lr(3e-3),
        Rule{"snsu", muon | decay(0.07) | option("blocks", Count, 2),
             [](const Settings& s) { return like_muon<SplitNuclear>(s, s.get<int64_t>("blocks")); }},
