@@ -129,7 +129,8 @@ def _read_state(entries: Sequence[Any], groups: Sequence[Group], ranks: Ranks) -
         keys = {
             k: is_sharded for k, is_sharded in declared.get(index, {}).items() if k not in _SCALES
         }
-        keys |= {key: entry[key].ndim == 2 for key in _SCALES if torch.is_tensor(entry.get(key))}
+        for key in (key for key in _SCALES if torch.is_tensor(entry.get(key))):
+            keys[key] = entry[key].ndim == 2 and _shards.cuts_only_rows(name, param)
         if missing := [key for key in keys if entry.get(key) is None]:
             raise ValueError(
                 f"the checkpoint's state of {name} lacks {missing}; it has {list(entry)}"
@@ -138,6 +139,13 @@ def _read_state(entries: Sequence[Any], groups: Sequence[Group], ranks: Ranks) -
         ours[param] = {
             key: _shards.part_of(name, param, key, entry[key], keys[key]) for key in keys
         }
+        for key in (scales.removesuffix("_scale") for scales in _SCALES if scales not in keys):
+            if _is_unscaled_int8(ours[param].get(key)):
+                raise ValueError(
+                    f"the checkpoint's {key} of {name} holds int8 values without their scales. "
+                    "torch.distributed.checkpoint cannot change state_dtype: load into an "
+                    "optimizer with state_dtype=torch.int8, and pass its state_dict() to this one"
+                )
         ours[param]["step"] = _as_count(entry["step"])
     engine = _engine.read(groups, ours, ranks)
     for param, entry in _engine.placed(engine.load_state(), engine, groups).items():
@@ -148,3 +156,11 @@ def _read_state(entries: Sequence[Any], groups: Sequence[Group], ranks: Ranks) -
 def _as_count(step: Any) -> torch.Tensor:
     """The engine checks its range, so even an integer past 64 bits has to reach it."""
     return step if torch.is_tensor(step) else torch.tensor(float(step), dtype=torch.float64)
+
+
+def _is_unscaled_int8(momentum: Any) -> bool:
+    """torch.distributed.checkpoint casts what it reads, and skips keys that it does not expect."""
+    if not isinstance(momentum, torch.Tensor) or not momentum.is_floating_point():
+        return False
+    sample = momentum.flatten()[:4096]
+    return len(sample) > 0 and bool(sample.abs().max() == 127) and sample.equal(sample.round())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -49,10 +50,19 @@ def like(param: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """State for `param` that is placed as it is, from this rank's elements."""
     if not is_dtensor(param):
         return shard
+    # int8's scales have a few numbers a row.
+    shape = param.shape if shard.shape == local(param).shape else (len(param), *shard.shape[1:])
+    whole = torch.empty(shape, dtype=shard.dtype, device="meta")
+    meta: Any = type(param._spec.tensor_meta)
+    spec = dataclasses.replace(
+        param._spec, tensor_meta=meta(whole.shape, whole.stride(), whole.dtype)
+    )
     # DTensor.from_local would move the state of an offloaded parameter to the accelerator.
-    state = torch.empty_like(param, dtype=shard.dtype, memory_format=torch.contiguous_format)
-    local(state).set_(shard)
-    return state
+    return sys.modules["torch.distributed.tensor"].DTensor(shard, spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def cuts_only_rows(name: str, param: torch.Tensor) -> bool:
+    return is_dtensor(param) and not any(_cuts(name, param)[1:])
 
 
 def part_of(name: str, param: torch.Tensor, key: str, saved: Any, is_sharded: bool) -> Any:

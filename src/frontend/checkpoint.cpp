@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "engine/distributed/step.h"
+#include "engine/int8_momentum.h"
 #include "engine/state.h"
 #include "frontend/route.h"
 
@@ -169,7 +170,7 @@ engine::State read_state(InputArchive& archive, const engine::Group& group,
                     ", but the checkpoint's parameter has shape ", at::IntArrayRef(shape));
   if (c10::IValue step; !archive.try_read(state_key(group, weight, "step"), step)) return {};
   engine::State saved;
-  const std::string scales = group.momentum_name + "_scale";  // It follows the saved dtype.
+  const std::string scales = engine::scales_name(group);  // It follows the saved dtype.
   for (const engine::StateEntry& entry : engine::declare_state(group, weight)) {
     if (entry.name == scales) continue;
     saved[entry.name] = required(archive, state_key(group, weight, entry.name)).toTensor();

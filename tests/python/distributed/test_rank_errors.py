@@ -257,4 +257,5 @@ def check_health():
         run.step()
     assert len(monitors[0].health) == 6
     for alone, shared in zip(*(monitor.health for monitor in monitors), strict=True):
+        assert shared.pop("name") == alone.pop("name")
         assert shared == pytest.approx(alone, rel=1e-4)
