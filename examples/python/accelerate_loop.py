@@ -19,8 +19,8 @@ def train(folder: Path, until: int = STEPS) -> nn.Module:
     model = nn.Sequential(
         nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)
     )
-    optimizer = rankone.ROBN(model, lr=0.02, adamw={"lr": 3e-3})
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.02, total_steps=STEPS)
+    optimizer = rankone.ROBN.from_adamw(model, lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=3e-3, total_steps=STEPS)
 
     accelerator = Accelerator()
     model, optimizer, prepared_scheduler = accelerator.prepare(model, optimizer, scheduler)

@@ -23,11 +23,16 @@ def load_text(length: int = 64) -> list[dict[str, torch.Tensor]]:
 
 
 def train(model: torch.nn.Module, dataset: Any, folder: Path, **overrides: Any) -> Trainer:
-    # With this shape factor, Muon takes the learning rate that AdamW would.
-    optimizer = rankone.Muon(model, lr=1e-4, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+    optimizer = rankone.Muon.from_adamw(model, lr=1e-4, weight_decay=0.01)
+
+    class RatesTrainer(Trainer):
+        def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+            rates = {f"lr/{name}": rate for name, rate in optimizer.rates().items()}
+            super().log(logs | rates, *args, **kwargs)
+
     settings = {"max_steps": 30, "save_steps": 10, "logging_steps": 5, **overrides}
     arguments = TrainingArguments(str(folder), save_total_limit=2, report_to="none", **settings)
-    trainer = Trainer(model, arguments, train_dataset=dataset, optimizers=(optimizer, None))
+    trainer = RatesTrainer(model, arguments, train_dataset=dataset, optimizers=(optimizer, None))
     folder.mkdir(parents=True, exist_ok=True)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
     return trainer

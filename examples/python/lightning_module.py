@@ -31,8 +31,12 @@ class Regression(lightning.LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
+    def on_train_batch_start(self, batch: Any, index: int) -> None:
+        optimizer: Any = self.trainer.optimizers[0]
+        self.log_dict({f"lr/{name}": rate for name, rate in optimizer.rates().items()})
+
     def configure_optimizers(self) -> Any:
-        optimizer = rankone.SNSU(self, lr=0.02, adamw={"lr": 0.01})
+        optimizer = rankone.SNSU.from_adamw(self, lr=0.01)
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)]
 
 
