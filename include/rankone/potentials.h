@@ -58,11 +58,11 @@ class Nuclear : public BatchedPotential {
   std::string name() const override { return "Nuclear"; }
   bool is_static() const override { return true; }
   at::Tensor value(const at::Tensor& m, Draw draw = {}) const override;
-  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const override;
+  at::Tensor subgradient(const at::Tensor& m, Draw draw = {}) const final;
   at::Tensor dual_norm(const at::Tensor& y, Draw draw = {}) const override;
   Decomposition decompose(const at::Tensor& m, Draw draw = {}) const override;
-  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const override;
-  Traits traits() const override {
+  at::Tensor directions(const at::Tensor& batch, const Draws& draws) const final;
+  Traits traits() const final {
     return {
         .form = Traits::Form::NewtonSchulz, .never_throws = true, .newton_schulz = newton_schulz_};
   }

@@ -4,6 +4,7 @@
 #include <ATen/ops/bitwise_right_shift.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/mul.h>
 
 #include <bit>
@@ -20,7 +21,7 @@ constexpr int kLargestFactorLog = 6;
 
 /// `entry` where the lowest bit is clear, and its negative elsewhere.
 at::Tensor signed_by_(const at::Tensor& bits, double entry, at::ScalarType dtype) {
-  return bits.bitwise_and_(1).to(dtype).mul_(-2 * entry).add_(entry);
+  return at::full({1}, entry, bits.options().dtype(dtype)).add(bits.bitwise_and_(1), -2 * entry);
 }
 
 /// Sylvester's matrix, unnormalized: entry (i, j) is -1 where i and j share an odd number of bits.

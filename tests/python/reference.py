@@ -52,11 +52,13 @@ class Rule:
     lr: float
     weight_decay: float = 0
     maximize: bool = False
+    cautious_decay: bool = False
     m = 0
 
     def step(self, x, g, t):
         d = self.direction(-g if self.maximize else g, t)
-        return x - self.lr_at(t) * (d + self.weight_decay * x)
+        decayed = x * (d * x >= 0) if self.cautious_decay else x  # Chen et al. 2025
+        return x - self.lr_at(t) * (d + self.weight_decay * decayed)
 
     def lr_at(self, t):
         return self.lr
@@ -104,6 +106,22 @@ class Muon(AveragedMomentum):
 
     def orthogonalize(self, n):
         return newton_schulz(n, self.ns_steps, self.ns_coefficients, self.eps)
+
+
+@dataclass(kw_only=True)
+class NorMuon(Muon):
+    """Li et al. 2025, along the longer side."""
+
+    beta2: float = 0.95
+    v = 0
+
+    def orthogonalize(self, n):
+        if n.shape[0] < n.shape[1]:
+            return self.orthogonalize(n.T).T
+        o = super().orthogonalize(n)
+        self.v = self.beta2 * self.v + (1 - self.beta2) * (o**2).mean(dim=1, keepdim=True)
+        u = o / self.v.clamp(min=1e-10).sqrt()
+        return u * o.norm() / u.norm() if u.any() else u
 
 
 @dataclass(kw_only=True)

@@ -19,6 +19,7 @@ PRESETS = {
     "normalizedsgd": ("NormalizedSGD", "normalizedsgd", {"weight_decay": 0.1}),
     "lion": ("Lion", "lion", {"weight_decay": 0.5}),
     "muon": ("Muon", "muon", {}),
+    "normuon": ("NorMuon", "normuon", {}),
     "snsu": ("SNSU", "snsu", {}),
     "robn-hadamard": ("ROBN", "robn", {}),
     "robn-gaussian": ("ROBN", "robn", {"basis": "gaussian"}),
@@ -27,7 +28,7 @@ PRESETS = {
     "oam-adam": ("OAM", "adam", _OAM),
     "adamw": ("Muon", "adamw", {"weight_decay": 0.5}),
 }
-NEWTON_SCHULZ_PRESETS = ["muon", "snsu", "oam-attention"]
+NEWTON_SCHULZ_PRESETS = ["muon", "normuon", "snsu", "oam-attention"]
 DENSE_BASIS_PRESETS = ["robn-gaussian", "robn-haar"]
 
 
@@ -61,7 +62,7 @@ def make_optimizer(preset, weights, **options):
     if preset == "adamw":
         in_group += ("lr", "betas", "eps", "weight_decay")
     group = {key: settings.pop(key) for key in in_group if key in settings}
-    if optimizer in ("Muon", "SNSU", "OAM"):
+    if optimizer in ("Muon", "NorMuon", "SNSU", "OAM"):
         settings.setdefault("ns_dtype", state_dtype(weights[0]))
     return getattr(rankone, optimizer)([{"params": weights, **group}], **settings)
 
@@ -75,7 +76,7 @@ def make_rule(preset, weight, index, block, **options):
     """The transcription for one matrix of the weight at `index`."""
     settings = _settings(preset, options)
     rule, seed = settings.pop("rule"), settings.pop("seed", 0)
-    for key in (*LAYOUT_KEYS, "fused", "stochastic_rounding"):
+    for key in (*LAYOUT_KEYS, "fused", "stochastic_rounding", "state_dtype"):
         settings.pop(key, None)
     if not isinstance(rule, str):
         rule = rule[block % len(rule)]

@@ -33,6 +33,7 @@ engine::Rule rule_named(std::string_view name) {
   if (name == "lion") rule.potential = std::make_shared<L1>();
   if (name == "normalizedsgd") rule.potential = std::make_shared<Frobenius>();
   if (name == "muon") rule.potential = std::make_shared<Nuclear>(in_float32);
+  if (name == "normuon") rule.potential = std::make_shared<NormalizedNuclear>(0.9, in_float32);
   if (name == "snsu") rule.potential = std::make_shared<SplitNuclear>(2, in_float32);
   if (name == "robn") rule.potential = std::make_shared<RowNorm>(Basis::Hadamard, 3, 1e-13);
   if (name == "muon" || name == "snsu") rule.shape_factor = engine::ShapeFactor::Original;
@@ -45,7 +46,7 @@ engine::Group settings_for(std::initializer_list<const char*> rules) {
   return settings;
 }
 
-enum class Path : uint8_t { Portable, Cuda, CudaReversed };
+enum class Path : uint8_t { Portable, Cpu, Cuda, CudaReversed };
 
 struct Case {
   engine::Group settings;
@@ -69,7 +70,8 @@ struct Case {
       const at::Tensor values = at::randn({count + misalignment}, generator).mul(scale).to(dtype);
       return values.slice(0, misalignment).view(shape);
     };
-    const linalg::BackendChoice choice(at::kCPU, &cuda_on_cpu());
+    const linalg::BackendChoice choice(
+        at::kCPU, path == Path::Cpu ? &kernels::cpu_backend() : &cuda_on_cpu());
     std::array groups{group(path)};
     std::vector<engine::Weight>& all = groups[0].weights;
     const auto weights = [&] {
@@ -91,7 +93,9 @@ struct Case {
 
   void check() const {
     const int64_t launches = HostLauncher::launches;
-    const at::Tensor expected = update(Path::Portable);
+    // The portable path rounds with noise of its own, and the CPU's kernels with the same as these.
+    const bool is_noisy = elementSize(dtype) == 2 && settings.stochastic_rounding;
+    const at::Tensor expected = update(is_noisy ? Path::Cpu : Path::Portable);
     ASSERT_EQ(HostLauncher::launches, launches);
     const at::Tensor actual = update(Path::Cuda);
     ASSERT_GT(HostLauncher::launches, launches);
@@ -112,6 +116,16 @@ TEST_P(CudaRule, MatchesThePortablePathInEveryDtypeAndAlignment) {
       const Shapes shapes{{1, 1}, {3, 5}, {37, 4}, {64, 64}, {64, 64}, {70, 301}};
       Case{settings_for({GetParam()}), shapes, dtype, misalignment}.check();
     }
+  }
+}
+
+TEST_P(CudaRule, DecaysCautiouslyAndRoundsToNearest) {
+  engine::Group settings = settings_for({GetParam()});
+  settings.rules[0].weight_decay = 5;
+  settings.cautious_decay = true;
+  settings.stochastic_rounding = false;
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    Case{settings, {{37, 4}, {64, 64}}, dtype}.check();
   }
 }
 
@@ -159,8 +173,8 @@ TEST_P(CudaRule, ChangesNothingAfterAnOverflow) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, CudaRule,
-                         ::testing::Values("lion", "adamw", "normalizedsgd", "muon", "snsu",
-                                           "robn"));
+                         ::testing::Values("lion", "adamw", "normalizedsgd", "muon", "normuon",
+                                           "snsu", "robn"));
 
 TEST(CudaRounding, IsKeyedOnThePlaceInTheWholeTensor) {
   const Case lion{settings_for({"lion"}), {}};

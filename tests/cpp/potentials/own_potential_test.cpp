@@ -2,6 +2,7 @@
 #include <rankone/rankone.h>
 #include <torch/torch.h>
 
+#include <sstream>
 #include <stdexcept>
 
 namespace rankone {
@@ -52,6 +53,43 @@ TEST(OwnPotential, AFaultChangesNothingAndTheRunGoesOnAsLion) {
     lion.step();
     for (size_t i = 0; i < weights.size(); ++i) EXPECT_TRUE(weights[i].equal(lions[i]));
   }
+}
+
+/// Steps by the number of steps that it has counted in its state.
+struct Counting : Potential {
+  bool throws = false;
+
+  std::string name() const override { return "Counting"; }
+  at::Tensor subgradient(const at::Tensor& m, Draw /*draw*/) const override { return m.sign(); }
+  StateShapes state_shapes(int64_t rows, int64_t /*columns*/) const override {
+    return {{"count", {rows, 1}}};
+  }
+  at::Tensor advance(const at::Tensor& batch, const Draws& /*draws*/,
+                     const PotentialState& state) const override {
+    const at::Tensor count = state.at("count").add_(1);
+    if (throws) throw std::domain_error("from the potential");
+    return count.expand_as(batch);
+  }
+};
+
+TEST(OwnPotential, ItsStateIsSavedAndAdvancesOnlyWithAStep) {
+  const at::Tensor weight = torch::zeros({3, 5});
+  weight.mutable_grad() = torch::ones({3, 5});
+  const auto counting = std::make_shared<Counting>();
+  const auto options = LionKOptions(1).potential(counting);
+  LionK first(std::vector{weight}, options);
+  first.step();
+  counting->throws = true;
+  EXPECT_THROW(first.step(), std::domain_error);
+  counting->throws = false;
+  first.step();
+
+  std::stringstream saved;
+  torch::save(first, saved);
+  LionK resumed(std::vector{weight}, options);
+  torch::load(resumed, saved);
+  resumed.step();
+  EXPECT_TRUE(weight.equal(torch::full({3, 5}, -(1.0 + 2 + 3))));
 }
 
 }  // namespace

@@ -101,6 +101,7 @@ OPTIONS = {
     "normalizedsgd": [*SHARED_OPTIONS, {"eps": 3.0}],
     "lion": [{"betas": (0.5, 0.7)}, {"betas": (0.95, 0.0)}, {"weight_decay": 0.0}],
     "muon": [*SHARED_OPTIONS, *NEWTON_SCHULZ_OPTIONS, *SHAPE_FACTORS, {"eps": 3.0}],
+    "normuon": [*SHARED_OPTIONS[:1], *SHAPE_FACTORS[:2], {"beta2": 0.0}, {"beta2": 0.6}],
     "snsu": [
         *SHARED_OPTIONS[:1],
         *NEWTON_SCHULZ_OPTIONS[:1],
@@ -127,7 +128,7 @@ OPTIONS = {
     [
         pytest.param(preset, options, id=f"{preset}-{options}")
         for preset in PRESETS
-        for options in [*OPTIONS[preset], {"maximize": True}]
+        for options in [*OPTIONS[preset], {"maximize": True}, {"cautious_decay": True}]
     ],
 )
 def test_options(preset, options, dtype, device, fused):
@@ -135,7 +136,25 @@ def test_options(preset, options, dtype, device, fused):
     assert_within(follow_preset(preset, weights, fused=fused, **options), TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("name", ["NormalizedSGD", "Muon", "SNSU", "ROBN"])
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "oam-attention"])
+def test_cautious_decay_that_outweighs_the_step(preset, device, fused):
+    weights = make_weights([(48, 16), (12, 61), (70, 131)], device, torch.float64)
+    options = {"cautious_decay": True, "weight_decay": 20.0, "fused": fused}
+    assert_within(follow_preset(preset, weights, **options), TOLERANCE[torch.float64])
+
+
+@pytest.mark.parametrize("preset", ["lion", "normalizedsgd", "robn-hadamard", "oam-adam"])
+def test_matrices_that_get_launches_of_their_own(preset, device):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)  # With fewer, a CPU cuts them smaller.
+    try:
+        weights = make_weights([(8, 2**15)] if preset != "robn-hadamard" else [(512, 512)], device)
+        assert_within(follow_preset(preset, weights, steps=2, fused=False), 1e-3)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("name", ["NormalizedSGD", "Muon", "NorMuon", "SNSU", "ROBN"])
 @both_precisions
 def test_the_adamw_fallback_beside_a_matrix_rule(name, dtype, device, fused):
     matrix, *others = make_weights([(24, 8), (37,), (), (50, 8), (1, 5, 8)], device, dtype)

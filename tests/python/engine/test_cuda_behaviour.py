@@ -44,7 +44,7 @@ def make_run(preset, device, dtype=torch.float32, **options):
     """Weights with gradients, and an optimizer at the precision that users get by default."""
     weights = make_weights(SHAPES, device, dtype)
     set_gradients(weights, step=0)
-    if PRESETS[preset][0] in ("Muon", "SNSU", "OAM"):
+    if PRESETS[preset][0] in ("Muon", "NorMuon", "SNSU", "OAM"):
         options.setdefault("ns_dtype", None)
     return weights, make_optimizer(preset, weights, **options)
 
