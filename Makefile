@@ -11,7 +11,8 @@ UNITY ?= ON
 CMAKE_FLAGS ?=
 
 BIN := $(abspath $(VENV))/bin
-# Python compiles the few modules that are imported; pip would compile them all.
+# Python compiles the few modules that are imported, once; pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # CMake builds the extension into python/rankone, so the editable install need only point there.
 INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation --editable

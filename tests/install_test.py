@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 OLD, NEW = "2.11.0", "2.14.1"
 DESCRIBE = """
-import time, torch
+import time, torch._dynamo  # as any of torch's optimizers does
 started = time.process_time()
 import rankone
 print(f"{time.process_time() - started:.2f}", bool(torch.version.cuda))
@@ -133,7 +133,7 @@ def install_each_form(packages, folder, torch_site, variables):
 def main(work):
     os.chdir(work)
     os.environ["OMP_WAIT_POLICY"] = "passive"  # a spinning thread would count as CPU time
-    for name in ("PYTHONPATH", "RANKONE_CUDA"):
+    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "RANKONE_CUDA"):
         os.environ.pop(name, None)
     packages = make_packages(work)
     shared = Environment(work / "shared")
