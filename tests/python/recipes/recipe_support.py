@@ -1,7 +1,12 @@
 """Tiny runs of the command, in this process."""
 
+import contextlib
 import json
+import os
 import signal
+import subprocess
+import sys
+import time
 
 import torch
 
@@ -75,3 +80,29 @@ def press_ctrl_c(monkeypatch, during_step):
 
     monkeypatch.setattr(Trainer, "step", step)
     return calls
+
+
+def terminate_the_group(command, logs, count):
+    """Sends SIGTERM to a command and all its processes, once `count` runs have taken steps."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "rankone", *command],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            while sum(log.read_bytes().count(b"\n") > 3 for log in logs()) < count:
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.02)
+            os.killpg(process.pid, signal.SIGTERM)
+            # This returns once every process that shares the pipe has ended.
+            complaint = process.communicate(timeout=60)[1]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 130, complaint
+    assert "rankone: interrupted; add --resume to continue" in complaint
+    assert "Traceback" not in complaint
+    for log in logs():
+        saved = torch.load(log.with_name("checkpoint.pt"), weights_only=True)
+        assert saved["step"] == metrics(log.parent)[-1]["step"]

@@ -14,7 +14,7 @@ from recipe_support import compare, error_line, metrics, press_ctrl_c, read_json
 from rankone.recipes.cli import main
 from rankone.recipes.common.settings import OPTIMIZERS
 from rankone.recipes.comparison.plan import Plan, Trial, default_choices
-from rankone.recipes.training.trainer import Trainer
+from rankone.recipes.training.objectives import CrossEntropy
 
 SEARCH = ("--optimizers", "adamw", "robn:basis=haar", "--rates", 3, "--seeds", 2)
 
@@ -81,14 +81,14 @@ def test_seeds_follow_the_best_rate_that_did_not_diverge():
 
 
 def test_every_optimizer_gets_the_same_weights_and_batches(tmp_path, monkeypatch):
-    seen, forward = {}, Trainer._forward
+    seen, forward = {}, CrossEntropy._forward
 
-    def record(self, inputs, targets, label_smoothing):
+    def record(self, network, inputs, targets, label_smoothing):
         run = seen.setdefault((self._settings.seed, self._settings.optimizer), [])
-        run += [inputs, targets] if run else [w.detach().clone() for w in self.model.parameters()]
-        return forward(self, inputs, targets, label_smoothing)
+        run += [inputs, targets] if run else [w.detach().clone() for w in network.parameters()]
+        return forward(self, network, inputs, targets, label_smoothing)
 
-    monkeypatch.setattr(Trainer, "_forward", record)
+    monkeypatch.setattr(CrossEntropy, "_forward", record)
     arguments = ("--optimizers", "adamw", "robn:basis=gaussian", "--rates", 1, "--seeds", 2)
     compare("vit", tmp_path, *arguments, augment=True, mixup=1)
     for seed in (0, 1):

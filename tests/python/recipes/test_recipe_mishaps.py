@@ -2,22 +2,16 @@
 
 import contextlib
 import json
-import os
 import resource
 import shutil
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
-import torch
 from recipe_support import (
     compare,
     error_line,
-    metrics,
     press_ctrl_c,
     read_json,
+    terminate_the_group,
     tiny_command,
     train,
 )
@@ -25,32 +19,6 @@ from recipe_support import (
 from rankone.recipes.cli import main
 
 ENDLESS = {"steps": 10**6, "checkpoint_seconds": 10**6}
-
-
-def terminate_the_group(command, logs, count):
-    """Sends SIGTERM to a command and all its processes, once `count` runs have taken steps."""
-    with subprocess.Popen(
-        [sys.executable, "-m", "rankone", *command],
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            while sum(log.read_bytes().count(b"\n") > 3 for log in logs()) < count:
-                assert process.poll() is None, process.stderr.read()
-                time.sleep(0.02)
-            os.killpg(process.pid, signal.SIGTERM)
-            # This returns once every process that shares the pipe has ended.
-            complaint = process.communicate(timeout=60)[1]
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 130, complaint
-    assert "rankone: interrupted; add --resume to continue" in complaint
-    assert "Traceback" not in complaint
-    for log in logs():
-        saved = torch.load(log.with_name("checkpoint.pt"), weights_only=True)
-        assert saved["step"] == metrics(log.parent)[-1]["step"]
 
 
 def test_sigterm_to_the_data_workers_too_saves_the_checkpoint(tmp_path):

@@ -94,7 +94,7 @@ def test_gradients_are_clipped_to_the_given_norm(tmp_path):
     overrides = {"samples": "300", "clip_grad_norm": "0.01", "precision": "fp16", "device": "cpu"}
     settings = resolve("mlp", "small", "lion", overrides | {"batch_size": "8", "width": "8"})
     trainer = Trainer(load_task(settings, tmp_path), settings, Machine(settings))
-    trainer.step(trainer.batches.training(range(1, 2)))
+    trainer.step(trainer.objective.batches(range(1, 2)))
     gradients = torch.cat([weight.grad.flatten() for weight in trainer.model.parameters()])
     assert gradients.norm().item() == pytest.approx(0.01, rel=1e-3)
 

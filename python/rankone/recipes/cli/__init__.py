@@ -13,8 +13,8 @@ from rankone.recipes.common.presets import resolve
 from rankone.recipes.common.settings import (
     OPTIMIZERS,
     PRESET_NAMES,
-    SETTINGS_OF_TASK,
     flatten,
+    parse_task,
     split_assignment,
 )
 
@@ -131,7 +131,7 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", choices=SETTINGS_OF_TASK)
+    parser.add_argument("task", help="lm, vit, mlp, or a .py file that defines your own")
     parser.add_argument("--preset", choices=PRESET_NAMES, help="default: small")
     for name, (placeholder, about) in _SETTING_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", metavar=placeholder, help=about)
@@ -176,15 +176,16 @@ def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _overrides(args: argparse.Namespace) -> dict[str, str]:
+def _task_and_overrides(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
+    task, overrides = parse_task(args.task)
     flags = {name: value for name in _SETTING_FLAGS if (value := getattr(args, name)) is not None}
-    return dict(map(split_assignment, args.set)) | flags
+    return task, dict(map(split_assignment, args.set)) | flags | overrides
 
 
 def _train(args: argparse.Namespace) -> int:
-    overrides = _overrides(args)
+    task, overrides = _task_and_overrides(args)
     if args.show_settings:
-        settings = resolve(args.task, args.preset or "small", args.optimizer, overrides)
+        settings = resolve(task, args.preset or "small", args.optimizer, overrides)
         print(*(f"{key}={value}" for key, value in flatten(settings).items()), sep="\n")
         return 0
     from rankone.recipes.training.command import run_training
@@ -192,7 +193,7 @@ def _train(args: argparse.Namespace) -> int:
 
     with joined(args.parallel) as team:
         return run_training(
-            args.task, args.preset, args.optimizer, overrides, args.out, args.resume, team
+            task, args.preset, args.optimizer, overrides, args.out, args.resume, team
         )
 
 
@@ -204,12 +205,9 @@ def _check(args: argparse.Namespace) -> int:
 
 def _compare(args: argparse.Namespace) -> int:
     from rankone.recipes.comparison.command import run_comparison
-    from rankone.recipes.comparison.plan import DEPTHS
+    from rankone.recipes.comparison.plan import CHOICES, DEPTHS
 
-    chosen = {
-        name: value
-        for name in ("preset", "optimizers", "rates", "rate_factor", "seeds")
-        if (value := getattr(args, name)) is not None
-    }
+    chosen = {name: value for name in CHOICES if (value := getattr(args, name)) is not None}
     choices = DEPTHS.get(args.depth, {}) | chosen
-    return run_comparison(args.task, _overrides(args), choices, args.out, args.resume, args.jobs)
+    run_comparison(*_task_and_overrides(args), choices, args.out, args.resume, args.jobs)
+    return 0

@@ -1,10 +1,17 @@
-"""The `small` and `paper` settings of each task. docs/recipes.md says which are our own choices."""
+"""The preset settings of each task. docs/recipes.md says which are our own choices."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankone.recipes.common.settings import SETTINGS_OF_TASK, Settings, override, parse_optimizer
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import (
+    OWN_TASK,
+    SETTINGS_OF_TASK,
+    Settings,
+    override,
+    parse_optimizer,
+)
 
 _WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "snsu", "robn")
 
@@ -139,12 +146,26 @@ _PRESETS = {
         rates=_rates(adamw=3e-4, normalizedsgd=1e-3, lion=1e-4, muon=1e-3, robn=1e-3, oam=1e-3),
         options={"robn": {"basis": "gaussian"}},
     ),
+    (OWN_TASK, "small"): _Preset(
+        settings={"steps": 400, "evaluations": 16, "checkpoint_seconds": 60.0},
+        rates=_rates(adamw=2e-3, normalizedsgd=2e-3, lion=4e-4, muon=1e-2, robn=2e-3, oam=5e-4),
+        adamw_group={"lr": 2e-3},
+    ),
+    (OWN_TASK, "finetune"): _Preset(
+        settings={"steps": 400, "evaluations": 16, "checkpoint_seconds": 60.0},
+        rates=_rates(adamw=1e-4, normalizedsgd=2e-4, lion=2e-5, muon=5e-4, robn=2e-4, oam=2.5e-5),
+        adamw_group={"lr": 1e-4},
+        options={"oam": {"attention_lr": 1e-3}},
+    ),
 }
 
 
 def resolve(task: str, preset: str, optimizer: str, overrides: Mapping[str, str]) -> Settings:
     """The preset's settings for `optimizer`, a name with any options, under `overrides`."""
     name, own_overrides = parse_optimizer(optimizer)
+    if (task, preset) not in _PRESETS:
+        known = " or ".join(name for owner, name in _PRESETS if owner == task)
+        raise RecipeError(f"this task has no preset {preset!r}, only {known}")
     chosen = _PRESETS[task, preset]
     options = dict(chosen.options.get(name, {}))
     if name in _WITH_ADAMW_GROUP:

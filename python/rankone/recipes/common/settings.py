@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from rankone.recipes.common.errors import RecipeError
 
 OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "snsu", "robn", "oam")
-PRESET_NAMES = ("small", "paper")
+OWN_TASK = "own"
+PRESET_NAMES = ("small", "paper", "finetune")
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
@@ -62,27 +63,59 @@ class Settings:
     optimizer: str
     optimizer_options: dict[str, Any]
     lr: float = _setting(_POSITIVE)
-    data: str | None = _setting(_PATH, None)
     seed: int = _setting(_WHOLE, 0)
     steps: int | None = _setting(_COUNT, None)
     epochs: float | None = _setting(_POSITIVE, None, most=_MAX_SIZE)
-    batch_size: int = _setting(_COUNT, most=_MAX_SIZE)
-    micro_batch_size: int | None = _setting(_COUNT, None)
     schedule: str = _setting(_one_of("cosine", "linear", "constant"), "cosine")
     warmup: float = _setting(_SHARE, 0.1)
     clip_grad_norm: float | None = _setting(_POSITIVE, None)
     precision: str = _setting(_one_of("auto", "fp32", "bf16", "fp16"), "fp32")
     deterministic: bool = _setting(_FLAG, False)
-    val_fraction: float = _setting(_PROPER_SHARE, 0.1)
-    eval_samples: int | None = _setting(_COUNT, None)
     evaluations: int = _setting(_COUNT, 8)
     monitor_every: int = _setting(_WHOLE, 0)
-    width: int = _setting(_COUNT, most=_MAX_SIZE)
-    layers: int = _setting(_COUNT, most=_MAX_LAYERS)
     device: str = _setting(_TEXT, "auto")
     threads: int | None = _setting(_COUNT, None, most=MAX_WORKERS)
-    workers: int = _setting(_WHOLE, 0, most=MAX_WORKERS)
     checkpoint_seconds: float = _setting(_AMOUNT, 10.0)
+
+    @property
+    def task_name(self) -> str:
+        return self.task
+
+    @property
+    def step_size(self) -> int:
+        """How much of the training data a step takes, in the unit that the task counts it in."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnSettings(Settings):
+    task_file: str | None = _setting(_PATH, None)
+    batches_per_step: int = _setting(_COUNT, 1, most=_MAX_SIZE)
+    eval_batches: int | None = _setting(_COUNT, None)
+
+    @property
+    def task_name(self) -> str:
+        return Path(self.task_file).stem if self.task_file else "task"
+
+    @property
+    def step_size(self) -> int:
+        return self.batches_per_step
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltInSettings(Settings):
+    data: str | None = _setting(_PATH, None)
+    batch_size: int = _setting(_COUNT, most=_MAX_SIZE)
+    micro_batch_size: int | None = _setting(_COUNT, None)
+    val_fraction: float = _setting(_PROPER_SHARE, 0.1)
+    eval_samples: int | None = _setting(_COUNT, None)
+    width: int = _setting(_COUNT, most=_MAX_SIZE)
+    layers: int = _setting(_COUNT, most=_MAX_LAYERS)
+    workers: int = _setting(_WHOLE, 0, most=MAX_WORKERS)
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size
 
     @property
     def samples_per_pass(self) -> int:
@@ -91,7 +124,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerSettings(Settings):
+class TransformerSettings(BuiltInSettings):
     heads: int = _setting(_COUNT)
     ffn_width: int = _setting(_COUNT, most=_MAX_SIZE)
 
@@ -131,7 +164,7 @@ class VisionSettings(TransformerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PerceptronSettings(Settings):
+class PerceptronSettings(BuiltInSettings):
     samples: int = _setting(_COUNT)
     features: int = _setting(_COUNT, most=_MAX_SIZE)
     informative: int = _setting(_COUNT)
@@ -146,6 +179,7 @@ SETTINGS_OF_TASK: dict[str, type[Settings]] = {
     "lm": LanguageSettings,
     "vit": VisionSettings,
     "mlp": PerceptronSettings,
+    OWN_TASK: OwnSettings,
 }
 
 S = TypeVar("S", bound=Settings)
@@ -156,6 +190,16 @@ def split_assignment(text: str) -> tuple[str, str]:
     if not (key.strip() and equals):
         raise RecipeError(f"expected KEY=VALUE, got {text!r}")
     return key.strip().replace("-", "_"), value.strip()
+
+
+def parse_task(text: str) -> tuple[str, dict[str, str]]:
+    """A built-in task's name or a task file's path, as a task and overrides."""
+    if text.lower().endswith(".py"):
+        return OWN_TASK, {"task_file": _PATH.parse(text)}
+    built_in = [name for name in SETTINGS_OF_TASK if name != OWN_TASK]
+    if text not in built_in:
+        raise RecipeError(f"unknown task {text!r}; give {', '.join(built_in)} or a .py file")
+    return text, {}
 
 
 def parse_optimizer(text: str) -> tuple[str, dict[str, str]]:
@@ -245,7 +289,8 @@ def _parse_setting(task: str, name: str, text: str) -> Any:
             if close
             else f"--show-settings lists them, and the optimizer's go as {OPTIMIZER_PREFIX}{name}"
         )
-        raise RecipeError(f"{task} has no setting {name!r}; {hint}")
+        whose = "a task of your own" if task == OWN_TASK else task
+        raise RecipeError(f"{whose} has no setting {name!r}; {hint}")
     if known[name]["optional"] and text.lower() == "none":
         return None
     kind: _Kind = known[name]["kind"]

@@ -1,5 +1,6 @@
 """Writing files so that a kill at any moment leaves the old one or the new one."""
 
+import glob
 import json
 import math
 import os
@@ -111,7 +112,8 @@ def _is_a(value: Any, wanted: Any) -> bool:
 
 def numbered_folder(first: Path, *, latest: bool) -> Path:
     """Among `first`, `first-2`, `first-3` and so on, the latest in use or the one after it."""
-    suffixes = (path.name[len(first.name) + 1 :] for path in first.parent.glob(f"{first.name}-*"))
+    pattern = f"{glob.escape(first.name)}-*"
+    suffixes = (path.name[len(first.name) + 1 :] for path in first.parent.glob(pattern))
     last = max((int(text) for text in suffixes if text.isdecimal()), default=int(first.exists()))
     number = last if latest else last + 1
     return first.with_name(f"{first.name}-{number}") if number > 1 else first

@@ -1,6 +1,8 @@
 """`rankone compare`."""
 
 import dataclasses
+import inspect
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+import rankone
 from rankone.recipes.common import storage
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import MAX_WORKERS, differences
@@ -19,11 +22,12 @@ from rankone.recipes.comparison.results import gather
 from rankone.recipes.comparison.runner import Runner, ended_runs
 from rankone.recipes.comparison.table import caveats, result_table
 from rankone.recipes.tasks import Task, load_task
+from rankone.recipes.tasks.own import OwnTask
 from rankone.recipes.training import terminal
 from rankone.recipes.training.machine import Machine
 from rankone.recipes.training.optimizers import build_optimizer
 from rankone.recipes.training.run_folder import Record
-from rankone.recipes.training.trainer import total_steps
+from rankone.recipes.training.trainer import Trainer, total_steps
 
 _PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
 _PLAN_FIELDS = {
@@ -42,21 +46,29 @@ def run_comparison(
     out: Path | None,
     resume: bool,
     jobs: int,
-) -> int:
-    """`choices` holds those of the plan's fields that the command line gave."""
+    given: object | None = None,
+) -> Record:
+    """`choices` holds those of the plan's fields that the command line gave.
+
+    `given` is a task of the user's own that is already a Python object.
+    """
     if not 1 <= jobs <= MAX_WORKERS:
         raise RecipeError(f"--jobs must be from 1 to {MAX_WORKERS:,}, got {jobs}")
-    out = out or storage.numbered_folder(Path("runs", f"compare-{task_name}"), latest=resume)
+    name = Path(overrides.get("task_file", task_name)).stem
+    out = out or storage.numbered_folder(Path("runs", f"compare-{name}"), latest=resume)
     console = terminal.new_console()
     with storage.claim(out) as cache:
-        if resume and (out / _PLAN).exists():
+        is_new = not (resume and (out / _PLAN).exists())
+        if not is_new:
             plan, most_jobs = _resumed_plan(out, task_name, overrides, choices)
         else:
             plan, most_jobs = _new_plan(out, task_name, overrides, choices), 1
             if resume:
                 console.print(f"Nothing to resume in {out}; starting a new comparison.")
         with console.status("Reading the data"):
-            task = load_task(plan.shared, cache)
+            task = load_task(plan.shared, cache, given)
+            if is_new and "optimizers" not in choices and isinstance(task, OwnTask):
+                plan = _without_idle_oam(plan, task)
             _check_optimizers(plan, task)
         summaries = ended_runs(plan, task, out)
         if plan.pending(summaries):
@@ -74,12 +86,13 @@ def run_comparison(
             if jobs == 1:
                 runner.run_here()
             else:
-                runner.run_in_processes(jobs, cache)
+                # A module cannot be pickled, so each process runs its file.
+                runner.run_in_processes(jobs, cache, None if inspect.ismodule(given) else given)
         results = gather(plan, summaries, out, most_jobs)
         _write_results(results, out)
     _print_results(results, console)
     console.print(f"Report: {out / _REPORT}\nPlot:   {out / _PLOT}")
-    return 0
+    return results
 
 
 def _new_plan(out: Path, task: str, overrides: dict[str, str], choices: Mapping[str, Any]) -> Plan:
@@ -115,15 +128,31 @@ def _resumed_plan(
 
 def _plan(**fields: Any) -> Plan:
     plan = Plan(**fields)
-    if plan.shared.data is None:
+    if not (data := getattr(plan.shared, "data", None)):
         return plan
     # Stored whole, so that the comparison can resume from another directory.
-    return dataclasses.replace(plan, overrides=plan.overrides | {"data": plan.shared.data})
+    return dataclasses.replace(plan, overrides=plan.overrides | {"data": data})
+
+
+def _without_idle_oam(plan: Plan, task: Task) -> Plan:
+    """With no attention weights, OAM is Adam."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        routes = rankone.OAM(task.build_model()).routing()
+    if any("attention" in route.rule for route in routes):
+        return plan
+    return dataclasses.replace(plan, optimizers=[name for name in plan.optimizers if name != "oam"])
 
 
 def _check_optimizers(plan: Plan, task: Task) -> None:
     """A mistake in the last optimizer's options must not wait for the others to finish."""
-    Machine(plan.shared)
+    machine = Machine(plan.shared)
+    if isinstance(task, OwnTask):
+        # Nor must a mistake in the task leave a folder that looks like a comparison.
+        with machine.configured():
+            trainer = Trainer(task, plan.shared, machine)
+            trainer.step(trainer.objective.batches(range(1, 2)))
+            trainer.evaluate()
     model = task.build_model()
     for settings in plan.centres.values():
         build_optimizer(settings, task, model, total_steps(settings, task))

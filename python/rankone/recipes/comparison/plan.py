@@ -14,6 +14,8 @@ from rankone.recipes.common.settings import OPTIMIZERS, Settings
 from rankone.recipes.training.optimizers import CLASS_NAMES
 from rankone.recipes.training.run_folder import Record
 
+# The plan's fields that have a flag.
+CHOICES = ("preset", "optimizers", "rates", "rate_factor", "seeds")
 DEPTHS: dict[str, dict[str, Any]] = {
     "quick": {"rates": 1, "seeds": 1},
     "full": {"rates": 5, "seeds": 3},

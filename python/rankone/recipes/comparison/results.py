@@ -10,7 +10,7 @@ from rankone.recipes.comparison.runner import folder_of
 from rankone.recipes.training.run_folder import Record
 
 _OWN_SETTINGS = ("optimizer", "lr")
-_AVERAGED = ("val_loss", "val_accuracy", "optimizer_ms_per_step", "train_seconds")
+_TIMES = ("optimizer_ms_per_step", "train_seconds")
 
 
 def gather(plan: Plan, summaries: Summaries, out: Path, jobs: int) -> Record:
@@ -18,10 +18,11 @@ def gather(plan: Plan, summaries: Summaries, out: Path, jobs: int) -> Record:
     any_run = next(iter(summaries.values()))
     machines = [summary["machine"] for summary in summaries.values()]
     return {
-        "task": plan.task,
+        "task": plan.shared.task_name,
         "preset": plan.preset,
         "data": any_run["data"],
         "parameters": any_run["parameters"],
+        "metrics": list(dict.fromkeys(name for run in summaries.values() for name in _scores(run))),
         "rates": plan.rates,
         "rate_factor": plan.rate_factor,
         "seeds": plan.seeds,
@@ -61,8 +62,8 @@ def _entry(plan: Plan, optimizer: str, summaries: Summaries, out: Path) -> Recor
         "diverged_seeds": len(repeats) - len(finished),
         **{
             name: _spread([summary[name] for summary in finished])
-            for name in _AVERAGED
-            if finished and all(name in summary for summary in finished)
+            for name in (*_scores(finished[0] if finished else {}), *_TIMES)
+            if finished and all(_is_finite(summary.get(name)) for summary in finished)
         },
         "optimizer_state_bytes": summaries[search[0]]["optimizer_state_bytes"],
         "search": [
@@ -74,15 +75,23 @@ def _entry(plan: Plan, optimizer: str, summaries: Summaries, out: Path) -> Recor
 
 def _run(trial: Trial, summary: Record, out: Path) -> Record:
     records = folder_of(trial, out).metrics(through=summary["steps"])
-    evaluated = [record for record in records if math.isfinite(record.get("val_loss", math.nan))]
-    kept = ("status", "steps", *_AVERAGED, "train_loss", "train_accuracy", "basis_variation")
+    evaluated = [record for record in records if _is_finite(record.get("val_loss"))]
+    kept = ("status", "steps", *_TIMES, "train_loss", "train_accuracy", "basis_variation")
     return {
         "seed": trial.seed,
-        **_pick(summary, *kept),
+        **_pick(summary, *_scores(summary), *kept),
         "curve": {
             name: [record[name] for record in evaluated] for name in ("step", "seconds", "val_loss")
         },
     }
+
+
+def _scores(summary: Record) -> list[str]:
+    return [name for name in summary if name.startswith("val_")]
+
+
+def _is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
 
 
 def _pick(record: Record, *names: str) -> Record:

@@ -17,7 +17,7 @@ from rankone.recipes.comparison.plan import Plan, Trial, label_of
 from rankone.recipes.tasks import Task, load_task
 from rankone.recipes.training.loop import check_same_data, train
 from rankone.recipes.training.run_folder import Record, RunFolder
-from rankone.recipes.training.terminal import ProgressBar
+from rankone.recipes.training.terminal import ProgressBar, stop_watching_loaders
 from rankone.recipes.training.trainer import total_steps
 
 
@@ -57,12 +57,12 @@ class Runner:
         while pending := self.plan.pending(self.summaries):
             self._record(pending[0], self._train(pending[0]))
 
-    def run_in_processes(self, jobs: int, cache: Path) -> None:
+    def run_in_processes(self, jobs: int, cache: Path, given: object | None) -> None:
         # A forked child could use neither CUDA nor the parent's OpenMP threads.
         context = multiprocessing.get_context("spawn")
         stop = context.Event()
         running: dict[Future[Record], Trial] = {}
-        with ProcessPoolExecutor(jobs, context, _start_worker, (stop,)) as pool:
+        with ProcessPoolExecutor(jobs, context, _start_worker, (stop, given)) as pool:
             try:
                 while pending := self.plan.pending(self.summaries):
                     waiting = [trial for trial in pending if trial not in running.values()]
@@ -95,6 +95,7 @@ class Runner:
         return train(self.task, settings, folder_of(trial, self.out), show, self.should_stop)
 
     def _record(self, trial: Trial, summary: Record) -> None:
+        check_same_data(summary, self.task.data.fingerprint, folder_of(trial, self.out))
         self.summaries[trial] = summary
         outcome = f"diverged by step {summary['steps']}"
         if summary["status"] == "finished":
@@ -117,15 +118,16 @@ class _Worker:
     """What a worker process keeps between its runs."""
 
     stop: Event
+    given: object | None
     task: Task | None = None
 
 
 _worker: _Worker
 
 
-def _start_worker(stop: Event) -> None:
+def _start_worker(stop: Event, given: object | None) -> None:
     global _worker
-    _worker = _Worker(stop)
+    _worker = _Worker(stop, given)
     # The parent takes Ctrl-C, and `stop` lets each run save its checkpoint first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -140,11 +142,16 @@ def _exit_with_parent() -> None:
 
 def _train_in_worker(settings: Settings, folder: RunFolder, cache: Path) -> Record:
     if _worker.task is None:
-        _worker.task = load_task(settings, cache)
+        _worker.task = load_task(settings, cache, _worker.given)
     settings = dataclasses.replace(settings, threads=settings.threads or 1)
     # SIGTERM may come from a job scheduler and again from the pool. It waits for the checkpoint.
     terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+
+    def defer(*_: object) -> None:
+        terminated.set()
+        stop_watching_loaders()
+
+    signal.signal(signal.SIGTERM, defer)
 
     def should_stop() -> bool:
         return terminated.is_set() or _worker.stop.is_set()

@@ -11,7 +11,7 @@ def result_table(results: Record) -> tuple[list[str], list[list[str]]]:
         "Optimizer": [entry["label"] for entry in entries],
         "Rate": [_rate(entry) for entry in entries],
         "Val loss": [_loss(entry) for entry in entries],
-        "Accuracy, %": [_cell(entry, "val_accuracy", 2, scale=100) for entry in entries],
+        **dict(_metric_column(entries, name) for name in results["metrics"] if name != "val_loss"),
         "Optimizer, ms/step": [_mean(entry, "optimizer_ms_per_step", 2) for entry in entries],
         "Training, s": [_mean(entry, "train_seconds", 1) for entry in entries],
         "State, MiB": [f"{entry['optimizer_state_bytes'] / 2**20:.2f}" for entry in entries],
@@ -55,6 +55,12 @@ def caveats(results: Record) -> list[str]:
     if len(results["machines"]) > 1:
         notes.append("The runs differ in hardware, threads or software, so times do not compare.")
     return notes
+
+
+def _metric_column(entries: list[Record], name: str) -> tuple[str, list[str]]:
+    if name == "val_accuracy" and all(e[name]["mean"] <= 1 for e in entries if name in e):
+        return "Accuracy, %", [_cell(entry, name, 2, scale=100) for entry in entries]
+    return f"Val {name.removeprefix('val_')}", [_cell(entry, name, 3) for entry in entries]
 
 
 def _rate(entry: Record) -> str:

@@ -5,8 +5,10 @@ Nothing here has state, so a run can resume at any step and any process can load
 
 import functools
 import hashlib
+import random
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
@@ -15,6 +17,14 @@ Indices = NDArray[np.int64]
 def derive_seed(seed: int, purpose: str, position: int = 0) -> int:
     digest = hashlib.sha256(f"{seed} {purpose} {position}".encode()).digest()
     return int.from_bytes(digest[:7], "little")
+
+
+def seed_generators(seed: int) -> None:
+    """Every global generator that a user's code may draw from."""
+    # Seeding devices that are not there takes as long as a small model's step.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def samples_at(positions: range, size: int, seed: int) -> Indices:

@@ -1,4 +1,4 @@
-"""What differs between `lm`, `vit` and `mlp`: the data, the model and the loss."""
+"""What differs between `lm`, `vit`, `mlp` and a user's own task: data, model and loss."""
 
 from pathlib import Path
 
@@ -8,8 +8,15 @@ from rankone.recipes.tasks.base import Task
 __all__ = ["Task", "load_task"]
 
 
-def load_task(settings: kinds.Settings, cache: Path) -> Task:
-    """Reads the data. Each task is imported on demand, since its libraries take seconds to load."""
+def load_task(settings: kinds.Settings, cache: Path, given: object | None = None) -> Task:
+    """Reads the data. Each task is imported on demand, since its libraries take seconds to load.
+
+    `given` is a task of the user's own that is already a Python object.
+    """
+    if isinstance(settings, kinds.OwnSettings):
+        from rankone.recipes.tasks.own import OwnTask
+
+        return OwnTask(settings, given)
     if isinstance(settings, kinds.LanguageSettings):
         from rankone.recipes.tasks.lm import LanguageTask
 

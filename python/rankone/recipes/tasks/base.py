@@ -20,15 +20,24 @@ class DataInfo:
 
 
 class Task(ABC):
-    """A data set and a model from its inputs to logits. Runs of any seed or optimizer share one."""
+    """Data and a model. Runs of any seed or optimizer share one."""
 
     data: DataInfo
-    label_smoothing = 0.0
-    reports_accuracy = True
 
     @abstractmethod
     def build_model(self) -> nn.Module:
         """A new model, initialized from torch's global generator."""
+
+    def routed(self, model: nn.Module) -> Any:
+        """What a rankone optimizer is given to route."""
+        return model
+
+
+class BuiltInTask(Task):
+    """Its samples are read by index, and its model turns their inputs into logits."""
+
+    label_smoothing = 0.0
+    reports_accuracy = True
 
     @abstractmethod
     def train_batch(self, indices: Indices) -> Batch:
@@ -36,7 +45,3 @@ class Task(ABC):
 
     @abstractmethod
     def val_batch(self, indices: Indices) -> Batch: ...
-
-    def routed(self, model: nn.Module) -> Any:
-        """What a rankone optimizer is given to route."""
-        return model

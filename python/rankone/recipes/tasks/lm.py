@@ -11,7 +11,7 @@ from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import LanguageSettings
 from rankone.recipes.data.order import Indices
 from rankone.recipes.data.tokens import load_corpus
-from rankone.recipes.tasks.base import Batch, DataInfo, Task
+from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 # A short run still samples from this much of a corpus, not only from its opening pages.
 _MIN_CORPUS_TOKENS = 1 << 24
@@ -52,7 +52,7 @@ class LanguageModel(nn.Module):
         return logits
 
 
-class LanguageTask(Task):
+class LanguageTask(BuiltInTask):
     """A sample is a window of `context` tokens, whose targets are the tokens that follow each."""
 
     reports_accuracy = False

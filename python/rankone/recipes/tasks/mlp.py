@@ -13,10 +13,10 @@ from torch import nn
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import PerceptronSettings
 from rankone.recipes.data.order import Indices, hold_out
-from rankone.recipes.tasks.base import Batch, DataInfo, Task
+from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 
-class PerceptronTask(Task):
+class PerceptronTask(BuiltInTask):
     def __init__(self, settings: PerceptronSettings) -> None:
         self._settings = settings
         if settings.samples < 2:

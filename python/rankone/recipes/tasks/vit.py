@@ -12,7 +12,7 @@ from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import VisionSettings
 from rankone.recipes.data.images import Images, load_images
 from rankone.recipes.data.order import Indices
-from rankone.recipes.tasks.base import Batch, DataInfo, Task
+from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -24,7 +24,7 @@ _SIZE_FOR_FILES = 32
 _Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
-class VisionTask(Task):
+class VisionTask(BuiltInTask):
     def __init__(self, settings: VisionSettings) -> None:
         self._settings = settings
         self._images = images = load_images(settings.data, settings.val_fraction)

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from rankone.recipes.common.errors import RecipeError
-from rankone.recipes.common.settings import Settings
+from rankone.recipes.common.settings import BuiltInSettings
 from rankone.recipes.data.order import chunks, derive_seed, samples_at
-from rankone.recipes.tasks.base import Batch, Task
+from rankone.recipes.tasks.base import Batch, BuiltInTask
 from rankone.recipes.training.parallel import ALONE, Team
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -22,7 +22,7 @@ class Batches:
     """Close each generator when done with it: only that ends its workers."""
 
     def __init__(
-        self, task: Task, settings: Settings, device: torch.device, team: Team = ALONE
+        self, task: BuiltInTask, settings: BuiltInSettings, device: torch.device, team: Team = ALONE
     ) -> None:
         if settings.batch_size % team.size:
             raise RecipeError(
@@ -94,7 +94,7 @@ class _Source(Dataset[Batch | RecipeError]):
 
 
 class _Training(_Source):
-    def __init__(self, task: Task, seed: int) -> None:
+    def __init__(self, task: BuiltInTask, seed: int) -> None:
         self._task = task
         self._seed = seed
 
@@ -105,7 +105,7 @@ class _Training(_Source):
 
 
 class _Validation(_Source):
-    def __init__(self, task: Task, count: int) -> None:
+    def __init__(self, task: BuiltInTask, count: int) -> None:
         self._task = task
         self._count = count
 

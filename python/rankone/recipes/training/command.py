@@ -29,7 +29,7 @@ def run_training(
 ) -> int:
     name, own_overrides = parse_optimizer(optimizer)
     settings = resolve(task_name, preset or "small", optimizer, overrides)
-    default = Path("runs", f"{task_name}-{name}")
+    default = Path("runs", f"{settings.task_name}-{name}")
     folder = RunFolder(
         out or team.from_leader(lambda: storage.numbered_folder(default, latest=resume))
     )
@@ -74,10 +74,14 @@ def _train_with_progress(
 
 
 def _measures(record: Record, split: str) -> str:
-    loss, accuracy = record.get(f"{split}_loss"), record.get(f"{split}_accuracy")
-    if loss is None:
+    if (loss := record.get(f"{split}_loss")) is None:
         return ""
-    return f"{split} loss {loss:.4f}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}")
+    parts = [f"{split} loss {loss:.4f}"]
+    for key, value in record.items():
+        name = key.removeprefix(f"{split}_")
+        if name not in (key, "loss") and value is not None:
+            parts.append(f"{name} {value:{'.2%' if name == 'accuracy' and value <= 1 else '.4g'}}")
+    return ", ".join(parts)
 
 
 def _outcome(summary: Record) -> str:

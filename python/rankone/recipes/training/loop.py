@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.errors import DataError, RecipeError, first_line
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.tasks import Task
 from rankone.recipes.training.log import History
@@ -32,7 +32,12 @@ def train(
     with machine.configured():
         run = _Run(task, settings, machine, folder)
         with closing(run.open_log()) as log, closing(run.batches):
-            run.loop(log, on_record, should_stop)
+            try:
+                run.loop(log, on_record, should_stop)
+            except DataError as error:
+                if should_stop():
+                    raise KeyboardInterrupt from error
+                raise
         summary = summarize(log.history, task, run.trainer, machine, run.peak_memory())
     team.from_leader(lambda: folder.finish(summary))
     return summary
@@ -50,7 +55,7 @@ class _Run:
         if checkpoint := self._team.from_leader(folder.load_checkpoint):
             self._restore(checkpoint)
         self._steps = range(self.trainer.steps_done + 1, self.trainer.total_steps + 1)
-        self.batches = self.trainer.batches.training(self._steps)
+        self.batches = self.trainer.objective.batches(self._steps)
 
     def open_log(self) -> History:
         logs: list[History] = []
@@ -72,14 +77,20 @@ class _Run:
         saved_at = time.monotonic()
         for step in self._steps:
             started = self._machine.clock()
-            metrics = trainer.step(self.batches)
+            try:
+                metrics = trainer.step(self.batches)
+            except DataError:
+                # The signal to stop has also ended the workers of the user's loader.
+                if should_stop() and trainer.steps_done:
+                    self._save(log)
+                raise
             seconds = log.history[-1]["seconds"] + self._machine.clock() - started
             seconds -= metrics.pop("monitor_seconds", 0.0)
             if self._evaluates_at(step):
                 metrics |= trainer.evaluate()
             log.write({"step": step, "seconds": seconds, **metrics})
             on_record(log.history[-1])
-            if not all(map(math.isfinite, metrics.values())):
+            if not all(math.isfinite(metrics.get(name, 0)) for name in ("train_loss", "val_loss")):
                 return
             due = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
             # Saving takes every rank, so they decide together.
@@ -118,5 +129,6 @@ class _Run:
 def check_same_data(saved: Record, fingerprint: str, folder: RunFolder) -> None:
     if saved["data_fingerprint"] != fingerprint:
         raise RecipeError(
-            f"{folder.path}: the data has changed since this run began; choose another --out"
+            f"{folder.path}: the data has changed since this run began, or the task's code has; "
+            "choose another --out"
         )

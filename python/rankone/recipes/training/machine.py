@@ -14,7 +14,7 @@ import torch
 import rankone
 from rankone.recipes.common.devices import choose_device, hardware_name
 from rankone.recipes.common.errors import RecipeError
-from rankone.recipes.common.settings import Settings
+from rankone.recipes.common.settings import BuiltInSettings, Settings
 from rankone.recipes.training.parallel import ALONE, Team
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,10 +51,13 @@ class Machine:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            raise RecipeError(
-                f"{self.device} is out of memory at {self._settings.samples_per_pass} samples a "
-                "pass; a lower --micro-batch-size keeps the batch and takes less"
-            ) from error
+            advice = "; smaller batches, with a higher batches_per_step, take less"
+            if isinstance(self._settings, BuiltInSettings):
+                advice = (
+                    f" at {self._settings.samples_per_pass} samples a pass; a lower "
+                    "--micro-batch-size keeps the batch and takes less"
+                )
+            raise RecipeError(f"{self.device} is out of memory{advice}") from error
         finally:
             if self._settings.threads:
                 torch.set_num_threads(threads)

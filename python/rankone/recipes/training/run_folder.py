@@ -28,7 +28,6 @@ _SUMMARY = {
     "basis_variation?": {"mean": _NUMBER, "standard_error": _LOSS, "steps": int},
     "machine": {**_MACHINE, "threads": int},
 }
-_OUTCOME = ("val_loss", "train_loss", "val_accuracy?", "train_accuracy?")
 
 
 class RunFolder:
@@ -56,7 +55,9 @@ class RunFolder:
         summary = storage.read_json(self._summary)
         storage.check_fields(summary, _SUMMARY, self._summary)
         outcome = _NUMBER if summary["status"] == "finished" else _LOSS
-        storage.check_fields(summary, dict.fromkeys(_OUTCOME, outcome), self._summary)
+        metrics = {name: _LOSS for name in summary if name.startswith(("val_", "train_"))}
+        fields = metrics | {"val_loss": outcome, "train_loss": outcome}
+        storage.check_fields(summary, fields, self._summary)
         if summary["steps"] < 1:
             raise RecipeError(f"{self._summary}: steps cannot be {summary['steps']}")
         return summary

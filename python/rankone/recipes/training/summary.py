@@ -11,8 +11,6 @@ from rankone.recipes.training.machine import Machine
 from rankone.recipes.training.run_folder import Record
 from rankone.recipes.training.trainer import Trainer
 
-# A normalized step is bounded, so too high a rate often ends in a huge loss and not in NaN.
-_DIVERGED_RATIO = 2.0
 _CLOSING_SHARE = 0.05
 
 
@@ -29,9 +27,9 @@ def summarize(
     }
     val_loss = last.get("val_loss", math.nan)
     losses = (val_loss, training["train_loss"])
-    diverged = (
-        not all(map(math.isfinite, losses)) or min(losses) > _DIVERGED_RATIO * start["val_loss"]
-    )
+    # A normalized step is bounded, so too high a rate often ends in a huge loss and not in NaN.
+    twice_as_bad = start["val_loss"] + abs(start["val_loss"])
+    diverged = not all(map(math.isfinite, losses)) or min(losses) > twice_as_bad
     names = [name for name in (start if diverged else last) if name.startswith("val_")]
     final = {name: None if diverged else last[name] for name in names}
     optimizer_seconds = [record["optimizer_seconds"] for record in steps]

@@ -70,7 +70,9 @@ class ProgressBar:
 def deferred_interrupts() -> Iterator[Callable[[], bool]]:
     """Turns the first Ctrl-C or SIGTERM into a request to stop. A second one acts at once."""
     requested = threading.Event()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    is_main = threading.current_thread() is threading.main_thread()  # No other can take signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    previous = {number: signal.getsignal(number) for number in numbers}
 
     def restore() -> None:
         for number, handler in previous.items():
@@ -79,6 +81,7 @@ def deferred_interrupts() -> Iterator[Callable[[], bool]]:
     def request(*_: object) -> None:
         restore()
         requested.set()
+        stop_watching_loaders()
 
     for number in previous:
         signal.signal(number, request)
@@ -86,3 +89,8 @@ def deferred_interrupts() -> Iterator[Callable[[], bool]]:
         yield requested.is_set
     finally:
         restore()
+
+
+def stop_watching_loaders() -> None:
+    """If the same signal ends a loader's worker, torch must not raise in the middle of a save."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
