@@ -35,7 +35,7 @@ def tokenizer():
 
 def collate(samples):
     texts, labels = zip(*samples, strict=True)
-    batch = tokenizer()(list(texts), padding=True, truncation=True, max_length=32)
+    batch = tokenizer()(list(texts), padding=True, truncation=True, max_length=16)
     batch["labels"] = list(labels)
     return batch.convert_to_tensors("pt")
 

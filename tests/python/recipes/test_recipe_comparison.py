@@ -13,7 +13,7 @@ from recipe_support import compare, error_line, metrics, press_ctrl_c, read_json
 
 from rankone.recipes.cli import main
 from rankone.recipes.common.settings import OPTIMIZERS
-from rankone.recipes.comparison.plan import Plan, Trial, default_choices
+from rankone.recipes.comparison.plan import Plan, Trial, new_choices
 from rankone.recipes.training.objectives import CrossEntropy
 
 SEARCH = ("--optimizers", "adamw", "robn:basis=haar", "--rates", 3, "--seeds", 2)
@@ -50,9 +50,12 @@ def searched(tmp_path_factory):
 
 def test_only_the_demo_is_quick_by_default():
     demo = {"optimizers": list(OPTIMIZERS), "rates": 1, "seeds": 1}
-    assert default_choices("lm", "small", {}) == demo
-    assert default_choices("lm", "small", {"data": "a.txt"}) == demo | {"rates": 5, "seeds": 3}
-    assert default_choices("vit", "small", {}) == demo | {"rates": 5, "seeds": 3}
+    tuned = demo | {"rates": 3, "budget": 12, "seeds": 3}
+    assert new_choices("lm", {}, {}) == demo
+    assert new_choices("lm", {"data": "a.txt"}, {}) == tuned
+    assert new_choices("vit", {}, {}) == tuned
+    assert new_choices("lm", {}, {"budget": 12}) == tuned
+    assert new_choices("vit", {}, {"rates": 5}) == demo | {"rates": 5, "seeds": 3}
 
 
 def test_the_demo_can_run_twice(tmp_path, monkeypatch, capsys):

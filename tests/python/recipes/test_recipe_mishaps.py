@@ -95,7 +95,7 @@ def test_no_edit_of_a_runs_file_ends_in_a_traceback(name, compared, tmp_path, ca
         (run / name).write_text(json.dumps(edited))
         status = main(command)
         complaint = capsys.readouterr().err
-        is_optional = key.endswith("accuracy") or key == "basis_variation"
+        is_optional = key.endswith("accuracy") or key in ("basis_variation", "score_apart")
         if status or (wrong is MISSING and not is_optional) or wrong == [{}]:
             assert (status, complaint.count("\n")) == (2, 1), (key, wrong)
             assert name in complaint, (key, wrong)

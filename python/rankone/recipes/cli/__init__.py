@@ -159,14 +159,25 @@ def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
     depth = group.add_mutually_exclusive_group()
     for flag, about in (
         ("quick", "one rate and one seed; the default for lm's small preset on its built-in text"),
-        ("full", "five rates, then three seeds; the default otherwise"),
+        ("full", "five rates and nothing else, then three seeds"),
     ):
         depth.add_argument(f"--{flag}", dest="depth", action="store_const", const=flag, help=about)
-    group.add_argument("--rates", type=int, metavar="N", help="learning rates in each search")
+    group.add_argument(
+        "--budget",
+        type=int,
+        metavar="N",
+        help="runs that tune each optimizer's rates, or AdamW's and Lion's betas and decay too "
+        "(default: 12, unless --quick, --full or --rates is given)",
+    )
+    group.add_argument(
+        "--rates", type=int, metavar="N", help="learning rates to start a search with"
+    )
     group.add_argument(
         "--rate-factor", type=float, metavar="X", help="between neighbouring rates (default: 2)"
     )
-    group.add_argument("--seeds", type=int, metavar="N", help="seeds at each best rate")
+    group.add_argument(
+        "--seeds", type=int, metavar="N", help="seeds at each optimizer's best settings"
+    )
     group.add_argument(
         "--jobs",
         type=int,

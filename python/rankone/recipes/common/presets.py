@@ -6,6 +6,8 @@ from typing import Any
 
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import (
+    OPTIMIZER_PREFIX,
+    OPTIMIZERS,
     OWN_TASK,
     SETTINGS_OF_TASK,
     Settings,
@@ -13,15 +15,21 @@ from rankone.recipes.common.settings import (
     parse_optimizer,
 )
 
+# For each optimizer's name, its rate and options, as the command line would give them.
+Starts = dict[str, dict[str, str]]
+
 _WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "snsu", "robn")
 
 
 @dataclass(frozen=True)
 class _Preset:
+    """Retune in `tuned` only: comparisons that saved no starts began at the fields before it."""
+
     settings: dict[str, Any]
     rates: dict[str, float]
     adamw_group: dict[str, Any] = field(default_factory=dict)
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tuned: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def _rates(
@@ -46,6 +54,15 @@ _PRESETS = {
         },
         rates=_rates(adamw=3e-3, normalizedsgd=2e-3, lion=8e-4, muon=2e-2, robn=2e-3, oam=4e-4),
         adamw_group={"lr": 3e-3},
+        tuned={
+            "adamw": {"lr": 4e-3, "betas": (0.8, 0.975), "weight_decay": 0.1},
+            "normalizedsgd": {"lr": 4e-3, "adamw.lr": 1e-2},
+            "lion": {"lr": 8e-4, "betas": (0.8, 0.97), "weight_decay": 0.1},
+            "muon": {"lr": 2e-2, "adamw.lr": 1e-2},
+            "snsu": {"lr": 2e-2, "adamw.lr": 1e-2},
+            "robn": {"lr": 4e-3, "adamw.lr": 1e-2},
+            "oam": {"lr": 8e-4, "attention_lr": 6e-2},
+        },
     ),
     ("lm", "paper"): _Preset(
         settings={
@@ -81,6 +98,15 @@ _PRESETS = {
         },
         rates=_rates(adamw=2e-3, normalizedsgd=4e-3, lion=5e-4, muon=1e-2, robn=4e-3, oam=1e-3),
         adamw_group={"lr": 2e-3},
+        tuned={
+            "adamw": {"lr": 4e-3, "betas": (0.9, 0.975), "weight_decay": 0.1},
+            "normalizedsgd": {"lr": 8e-3, "adamw.lr": 4e-3},
+            "lion": {"lr": 1e-3, "betas": (0.9, 0.97), "weight_decay": 0.1},
+            "muon": {"lr": 1e-2, "adamw.lr": 4e-3},
+            "snsu": {"lr": 1e-2, "adamw.lr": 4e-3},
+            "robn": {"lr": 8e-3, "adamw.lr": 4e-3},
+            "oam": {"lr": 2e-3, "attention_lr": 3e-2},
+        },
     ),
     ("vit", "paper"): _Preset(
         settings={
@@ -160,22 +186,46 @@ _PRESETS = {
 }
 
 
-def resolve(task: str, preset: str, optimizer: str, overrides: Mapping[str, str]) -> Settings:
-    """The preset's settings for `optimizer`, a name with any options, under `overrides`."""
-    name, own_overrides = parse_optimizer(optimizer)
+def _preset(task: str, preset: str) -> _Preset:
     if (task, preset) not in _PRESETS:
         known = " or ".join(name for owner, name in _PRESETS if owner == task)
         raise RecipeError(f"this task has no preset {preset!r}, only {known}")
-    chosen = _PRESETS[task, preset]
-    options = dict(chosen.options.get(name, {}))
-    if name in _WITH_ADAMW_GROUP:
-        options |= {f"adamw.{key}": value for key, value in chosen.adamw_group.items()}
+    return _PRESETS[task, preset]
+
+
+def starts_of(task: str, preset: str, *, tuned: bool = True) -> Starts:
+    chosen = _preset(task, preset)
+
+    def start(name: str) -> dict[str, str]:
+        values = {"lr": chosen.rates[name], **chosen.options.get(name, {})}
+        if name in _WITH_ADAMW_GROUP:
+            values |= {f"adamw.{key}": value for key, value in chosen.adamw_group.items()}
+        values |= chosen.tuned.get(name, {}) if tuned else {}
+        return {key: str(value) for key, value in values.items()}
+
+    return {name: start(name) for name in OPTIMIZERS}
+
+
+def resolve(
+    task: str,
+    preset: str,
+    optimizer: str,
+    overrides: Mapping[str, str],
+    starts: Starts | None = None,
+) -> Settings:
+    """The preset's settings for `optimizer`, a name with any options, under `overrides`."""
+    name, own_overrides = parse_optimizer(optimizer)
+    overrides = {**overrides, **own_overrides}
+    like_adamw = overrides.get(f"{OPTIMIZER_PREFIX}from_adamw", "").lower() == "true"
+    start = (starts_of(task, preset) | (starts or {}))["adamw" if like_adamw else name]
+    chosen = _preset(task, preset)
     settings = SETTINGS_OF_TASK[task](
         task=task,
         preset=preset,
         optimizer=name,
-        optimizer_options=options,
+        optimizer_options={},
         lr=chosen.rates[name],
         **chosen.settings,
     )
-    return override(settings, {**overrides, **own_overrides})
+    settings = override(settings, {OPTIMIZER_PREFIX + key: text for key, text in start.items()})
+    return override(settings, overrides)

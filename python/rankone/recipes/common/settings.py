@@ -17,6 +17,7 @@ PRESET_NAMES = ("small", "paper", "finetune")
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
+_ADDED_SINCE_FIRST_RELEASE = {"score_apart": False}
 # Far past any real run, so that a slip cannot slowly fill the memory or the process table.
 MAX_WORKERS = 1024
 _MAX_LAYERS = 10_000
@@ -72,6 +73,7 @@ class Settings:
     precision: str = _setting(_one_of("auto", "fp32", "bf16", "fp16"), "fp32")
     deterministic: bool = _setting(_FLAG, False)
     evaluations: int = _setting(_COUNT, 8)
+    score_apart: bool = _setting(_FLAG, False)
     monitor_every: int = _setting(_WHOLE, 0)
     device: str = _setting(_TEXT, "auto")
     threads: int | None = _setting(_COUNT, None, most=MAX_WORKERS)
@@ -237,6 +239,7 @@ def restore(values: Mapping[str, Any]) -> Settings:
     task = values.get("task")
     if task not in SETTINGS_OF_TASK:
         raise RecipeError(f"task must be one of {', '.join(SETTINGS_OF_TASK)}, got {task!r}")
+    values = {**_ADDED_SINCE_FIRST_RELEASE, **values}
     for field in dataclasses.fields(SETTINGS_OF_TASK[task]):
         if field.name not in values:
             raise RecipeError(f"{field.name} is missing")

@@ -1,1 +1,1 @@
-"""`rankone compare`: a learning-rate search and several seeds for each optimizer, and a report."""
+"""`rankone compare`: a search and several seeds for each optimizer, and a report."""

@@ -14,25 +14,29 @@ from rich.table import Table
 import rankone
 from rankone.recipes.common import storage
 from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.presets import starts_of
 from rankone.recipes.common.settings import MAX_WORKERS, differences
 from rankone.recipes.comparison import plots
-from rankone.recipes.comparison.plan import Plan, default_choices
+from rankone.recipes.comparison.decision import in_words
+from rankone.recipes.comparison.plan import Plan, new_choices
 from rankone.recipes.comparison.report import render_report
 from rankone.recipes.comparison.results import gather
 from rankone.recipes.comparison.runner import Runner, ended_runs
-from rankone.recipes.comparison.table import caveats, result_table
+from rankone.recipes.comparison.table import caveats, decision_table, result_table
 from rankone.recipes.tasks import Task, load_task
 from rankone.recipes.tasks.own import OwnTask
 from rankone.recipes.training import terminal
 from rankone.recipes.training.machine import Machine
 from rankone.recipes.training.optimizers import build_optimizer
 from rankone.recipes.training.run_folder import Record
-from rankone.recipes.training.trainer import Trainer, total_steps
+from rankone.recipes.training.trainer import Trainer, total_steps, validation_size
 
 _PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
 _PLAN_FIELDS = {
     **dict.fromkeys(("task", "preset"), str),
     **dict.fromkeys(("rates", "seeds", "jobs"), int),
+    "budget?": int,
+    "starts?": dict,
     "overrides": dict,
     "optimizers": list,
     "rate_factor": int | float,
@@ -69,6 +73,8 @@ def run_comparison(
             task = load_task(plan.shared, cache, given)
             if is_new and "optimizers" not in choices and isinstance(task, OwnTask):
                 plan = _without_idle_oam(plan, task)
+            if is_new and plan.budget and validation_size(plan.shared, task) > 1:
+                plan = dataclasses.replace(plan, overrides={"score_apart": "true"} | plan.overrides)
             _check_optimizers(plan, task)
         summaries = ended_runs(plan, task, out)
         if plan.pending(summaries):
@@ -88,10 +94,13 @@ def run_comparison(
             else:
                 # A module cannot be pickled, so each process runs its file.
                 runner.run_in_processes(jobs, cache, None if inspect.ismodule(given) else given)
-        results = gather(plan, summaries, out, most_jobs)
+        results = gather(plan, task, summaries, out, most_jobs)
         _write_results(results, out)
     _print_results(results, console)
-    console.print(f"Report: {out / _REPORT}\nPlot:   {out / _PLOT}")
+    console.print(f"Report: {out / _REPORT}\nPlot:   {out / _PLOT}\n")
+    console.print(*in_words(results), sep="\n")
+    if results["decision"]:
+        console.print(f"\n{results['decision']['python']}")
     return results
 
 
@@ -101,8 +110,10 @@ def _new_plan(out: Path, task: str, overrides: dict[str, str], choices: Mapping[
     for name in (_RESULTS, _REPORT, _PLOT):
         if (out / name).exists():
             raise RecipeError(f"{out / name}: would be overwritten; choose another --out")
-    defaults = default_choices(task, choices.get("preset", "small"), overrides)
-    return _plan(task=task, overrides=overrides, **{**defaults, **choices})
+    plan = _plan(task=task, overrides=overrides, **new_choices(task, overrides, choices))
+    if 0 < plan.budget < plan.rates:
+        raise RecipeError(f"--budget ({plan.budget}) must cover the first --rates ({plan.rates})")
+    return dataclasses.replace(plan, starts=starts_of(task, plan.preset))
 
 
 def _resumed_plan(
@@ -113,6 +124,7 @@ def _resumed_plan(
     try:
         storage.check_fields(saved, _PLAN_FIELDS, "the file")
         jobs = saved.pop("jobs")
+        saved.setdefault("starts", starts_of(saved["task"], saved["preset"], tuned=False))
         before = Plan(**saved)
         before.pending({})  # Uses every field.
     except (LookupError, TypeError, AttributeError, RecipeError) as error:
@@ -167,17 +179,21 @@ def _write_results(results: Record, out: Path) -> None:
 
 
 def _print_results(results: Record, console: Console) -> None:
-    headings, rows = result_table(results)
+    for headings, rows in filter(None, (result_table(results), decision_table(results))):
+        _print_table(headings, rows, console)
+    for caveat in caveats(results):
+        console.print(caveat)
+
+
+def _print_table(headings: list[str], rows: list[list[str]], console: Console) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for position, heading in enumerate(headings):
+    for heading in headings:
         table.add_column(
             heading.replace(", ", "\n"),
-            justify="right" if position else "left",
-            no_wrap=position > 0,
+            justify="left" if heading in ("Optimizer", "Settings") else "right",
+            no_wrap=heading not in ("Optimizer", "Settings"),
             overflow="fold",
         )
     for row in rows:
         table.add_row(*row)
     console.print(table, soft_wrap=False)
-    for caveat in caveats(results):
-        console.print(caveat)

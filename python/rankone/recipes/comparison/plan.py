@@ -2,25 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from rankone.recipes.common.errors import RecipeError
-from rankone.recipes.common.presets import resolve
-from rankone.recipes.common.settings import OPTIMIZERS, Settings
+from rankone.recipes.common.presets import Starts, resolve
+from rankone.recipes.common.settings import OPTIMIZER_PREFIX, OPTIMIZERS, Settings, parse_optimizer
+from rankone.recipes.comparison import search
 from rankone.recipes.training.optimizers import CLASS_NAMES
 from rankone.recipes.training.run_folder import Record
 
 # The plan's fields that have a flag.
-CHOICES = ("preset", "optimizers", "rates", "rate_factor", "seeds")
+CHOICES = ("preset", "optimizers", "rates", "rate_factor", "seeds", "budget")
 DEPTHS: dict[str, dict[str, Any]] = {
     "quick": {"rates": 1, "seeds": 1},
     "full": {"rates": 5, "seeds": 3},
 }
+_TUNING = {"rates": 3, "budget": 12, "seeds": 3}
 _MAX_RATES = 25
+_MAX_BUDGET = 100
 _MAX_SEEDS = 100
 _MIN_RATE_FACTOR, _MAX_RATE_FACTOR = 1.1, 1e4
 
@@ -32,11 +36,16 @@ class Trial:
     optimizer: str
     lr: float
     seed: int
+    options: tuple[tuple[str, Any], ...] = ()  # What the search has changed, besides `lr`.
+
+    @property
+    def changes(self) -> list[str]:
+        return [f"{key}={str(value).strip('()').replace(' ', '')}" for key, value in self.options]
 
     @property
     def folder(self) -> Path:
         name = quote(self.optimizer.replace(":", "+"), safe="+=,")
-        return Path("runs", name, f"lr{self.lr:g}-seed{self.seed}")
+        return Path("runs", name, "-".join([f"lr{self.lr:g}", *self.changes, f"seed{self.seed}"]))
 
 
 Summaries = Mapping[Trial, Record]
@@ -51,11 +60,15 @@ class Plan:
     rates: int
     rate_factor: float = 2.0
     seeds: int
+    budget: int = 0  # Runs in each search. With no more than `rates`, only those are tried.
+    # The preset's rates when the comparison began, so that it outlasts their retuning.
+    starts: Starts = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for flag, value, low, high in (
             ("--rates", self.rates, 1, _MAX_RATES),
             ("--seeds", self.seeds, 1, _MAX_SEEDS),
+            ("--budget", self.budget, 0, _MAX_BUDGET),
             ("--rate-factor", self.rate_factor, _MIN_RATE_FACTOR, _MAX_RATE_FACTOR),
         ):
             if not (isinstance(value, int | type(low)) and low <= value <= high):
@@ -69,7 +82,8 @@ class Plan:
     def centres(self) -> dict[str, Settings]:
         """Each optimizer's settings at the middle of its search."""
         return {
-            name: resolve(self.task, self.preset, name, self.overrides) for name in self.optimizers
+            name: resolve(self.task, self.preset, name, self.overrides, self.starts)
+            for name in self.optimizers
         }
 
     @property
@@ -77,43 +91,96 @@ class Plan:
         """Settings whose model, data and schedule are those of every run."""
         return self.centres[self.optimizers[0]]
 
+    @functools.cached_property
+    def axes(self) -> dict[str, list[search.Axis]]:
+        def of(optimizer: str) -> list[search.Axis]:
+            given = self.overrides | parse_optimizer(optimizer)[1]
+            fixed = [key.removeprefix(OPTIMIZER_PREFIX) for key in given]
+            return search.axes_of(self.centres[optimizer], fixed, self.rate_factor)
+
+        return {optimizer: of(optimizer) for optimizer in self.optimizers}
+
+    @property
+    def search_runs(self) -> int:
+        return max(self.rates, self.budget)
+
     @property
     def run_count(self) -> int:
-        return len(self.optimizers) * (self.rates + self.seeds - 1)
+        return len(self.optimizers) * (self.search_runs + self.seeds - 1)
 
     def settings_of(self, trial: Trial) -> Settings:
-        return dataclasses.replace(self.centres[trial.optimizer], lr=trial.lr, seed=trial.seed)
+        centre = self.centres[trial.optimizer]
+        # A list, as it will come back from JSON.
+        changes = {key: list(x) if isinstance(x, tuple) else x for key, x in trial.options}
+        options = centre.optimizer_options | changes
+        return dataclasses.replace(centre, lr=trial.lr, seed=trial.seed, optimizer_options=options)
 
-    def search(self, optimizer: str) -> list[Trial]:
-        """The same multiples of each optimizer's own rate, rising, on the first seed."""
-        centre = self.centres[optimizer]
-        powers = range(-((self.rates - 1) // 2), self.rates // 2 + 1)
-        rates = (float(f"{centre.lr * self.rate_factor**power:.6g}") for power in powers)
-        return [Trial(optimizer, rate, centre.seed) for rate in rates]
+    def search(self, optimizer: str, summaries: Summaries) -> dict[Trial, search.Point]:
+        """The first seed's runs, as far as the results so far decide them."""
+        axes, seed = self.axes[optimizer], self.centres[optimizer].seed
+
+        @functools.cache
+        def trial_at(point: search.Point) -> Trial:
+            options = tuple(search.options_at(axes, point).items())
+            return Trial(optimizer, search.values_at(axes, point)["lr"], seed, options)
+
+        points = search.grid(axes, self.rates)
+        trials = {trial_at(point): point for point in points}
+        further = search.further(axes, points, lambda at: search_loss(summaries[trial_at(at)]))
+        while len(trials) < self.budget and all(trial in summaries for trial in trials):
+            if (point := next(further, None)) is None:
+                break
+            trials[trial_at(point)] = point
+        return trials
 
     def repeats(self, optimizer: str, summaries: Summaries) -> list[Trial]:
-        """Every seed at the best rate. Empty while the search is open, or if it all diverged."""
-        search = self.search(optimizer)
-        if any(trial not in summaries for trial in search):
+        """Every seed of the best run. Empty while the search is open, or if it all diverged."""
+        trials = self.search(optimizer, summaries)
+        if any(trial not in summaries for trial in trials) or not (
+            best := _best(trials, summaries)
+        ):
             return []
-        finished = [trial for trial in search if summaries[trial]["status"] == "finished"]
-        if not finished:
-            return []
-        best = min(finished, key=lambda trial: summaries[trial]["val_loss"])
         return [dataclasses.replace(best, seed=best.seed + offset) for offset in range(self.seeds)]
+
+    def rival_of(self, trial: Trial, summaries: Summaries) -> Trial | None:
+        """The best run before it, if it may be dropped. The first rates all run to their end."""
+        trials = list(self.search(trial.optimizer, summaries))
+        if trial not in trials[self.rates :]:
+            return None
+        return _best(trials[: trials.index(trial)], summaries)
 
     def pending(self, summaries: Summaries) -> list[Trial]:
         """The runs that can start now. Searches go first, since the other seeds wait for them."""
-        searches = [trial for name in self.optimizers for trial in self.search(name)]
+        searches = [trial for name in self.optimizers for trial in self.search(name, summaries)]
         repeats = [trial for name in self.optimizers for trial in self.repeats(name, summaries)]
         return [trial for trial in searches + repeats if trial not in summaries]
 
 
-def default_choices(task: str, preset: str, overrides: Mapping[str, str]) -> dict[str, Any]:
-    is_demo = task == "lm" and preset == "small" and "data" not in overrides
+def search_loss(summary: Record) -> float:
+    """What the search ranks a run by."""
+    if summary["status"] != "finished":
+        return math.inf
+    return float(summary.get("tuning_loss", summary["val_loss"]))
+
+
+def _best(trials: Iterable[Trial], summaries: Summaries) -> Trial | None:
+    finished = (trial for trial in trials if summaries[trial]["status"] == "finished")
+    return min(finished, key=lambda trial: search_loss(summaries[trial]), default=None)
+
+
+def new_choices(
+    task: str, overrides: Mapping[str, str], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The plan's fields, with a default for each that was not given."""
+    is_demo = task == "lm" and given.get("preset", "small") == "small" and "data" not in overrides
+    defaults: dict[str, Any] = dict(DEPTHS["quick"] if is_demo else _TUNING)
+    if isinstance(budget := given.get("budget"), int):
+        defaults = _TUNING | {"rates": max(1, min(_TUNING["rates"], budget))}
+    elif "rates" in given:
+        defaults.pop("budget", None)
     # With no attention weights, OAM is Adam.
     optimizers = [name for name in OPTIMIZERS if (task, name) != ("mlp", "oam")]
-    return {"optimizers": optimizers, **DEPTHS["quick" if is_demo else "full"]}
+    return {"optimizers": optimizers, **defaults, **given}
 
 
 def label_of(optimizer: str) -> str:

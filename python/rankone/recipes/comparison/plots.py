@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
-from rankone.recipes.comparison.results import ranked
+from rankone.recipes.comparison.decision import ranked
 from rankone.recipes.training.run_folder import Record
 
 Panel = Callable[[Axes, Record], None]
@@ -63,13 +63,16 @@ def loss_by_time(axes: Axes, results: Record) -> None:
 
 
 def sensitivity(axes: Axes, results: Record) -> None:
-    """Each search's final losses. A ring marks the best, and a cross at the top a divergence."""
+    """Each search's final losses. A ring marks the best, and a cross at the top a failure."""
     best_losses = []
     for entry in results["optimizers"]:
         style = _style(results, entry)
-        rates = np.array([trial["lr"] for trial in entry["search"]])
-        losses = np.array([trial["val_loss"] for trial in entry["search"]], dtype=float)
-        axes.plot(rates, losses, **style)
+        trials = sorted(entry["search"], key=lambda trial: trial["lr"])
+        rates = np.array([trial["lr"] for trial in trials])
+        losses = np.array([trial["val_loss"] for trial in trials], dtype=float)
+        changed = np.array([bool(trial["changes"]) for trial in trials])
+        axes.plot(rates[~changed], losses[~changed], **style)
+        axes.plot(rates[changed], losses[changed], linestyle="none", alpha=0.5, **style)
         diverged = rates[np.isnan(losses)]
         top_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
         axes.plot(diverged, np.ones_like(diverged), "x", color=style["color"], ms=9, **top_edge)

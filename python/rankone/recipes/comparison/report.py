@@ -6,8 +6,8 @@ from importlib import resources
 import jinja2
 
 from rankone.recipes.comparison import plots
-from rankone.recipes.comparison.results import ranked
-from rankone.recipes.comparison.table import caveats, result_table
+from rankone.recipes.comparison.decision import in_words, ranked
+from rankone.recipes.comparison.table import caveats, decision_table, result_table
 from rankone.recipes.training.run_folder import Record
 
 
@@ -18,13 +18,13 @@ def render_report(results: Record) -> str:
 
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    headings, rows = result_table(results)
     return pages.from_string(source).render(
         results=results,
         entries=ranked(results),
-        headings=headings,
-        rows=rows,
+        result_table=result_table(results),
+        decision_table=decision_table(results),
+        decision=in_words(results),
         caveats=caveats(results),
         loss_chart=chart(plots.loss_by_step, plots.loss_by_time),
-        sensitivity_chart=chart(plots.sensitivity) if results["rates"] > 1 else None,
+        sensitivity_chart=chart(plots.sensitivity) if results["search_runs"] > 1 else None,
     )

@@ -5,25 +5,31 @@ import statistics
 from pathlib import Path
 
 from rankone.recipes.common.settings import OPTIMIZER_PREFIX, flatten
-from rankone.recipes.comparison.plan import Plan, Summaries, Trial, label_of
+from rankone.recipes.comparison.decision import decide
+from rankone.recipes.comparison.plan import Plan, Summaries, Trial, label_of, search_loss
 from rankone.recipes.comparison.runner import folder_of
+from rankone.recipes.comparison.search import RATES, values_at
+from rankone.recipes.tasks import Task
+from rankone.recipes.training.optimizers import as_python
 from rankone.recipes.training.run_folder import Record
+from rankone.recipes.training.trainer import total_steps
 
 _OWN_SETTINGS = ("optimizer", "lr")
 _TIMES = ("optimizer_ms_per_step", "train_seconds")
 
 
-def gather(plan: Plan, summaries: Summaries, out: Path, jobs: int) -> Record:
+def gather(plan: Plan, task: Task, summaries: Summaries, out: Path, jobs: int) -> Record:
     """Optimizers keep the plan's order. `jobs` is the most runs that ever shared the machine."""
     any_run = next(iter(summaries.values()))
     machines = [summary["machine"] for summary in summaries.values()]
-    return {
+    results = {
         "task": plan.shared.task_name,
         "preset": plan.preset,
         "data": any_run["data"],
         "parameters": any_run["parameters"],
         "metrics": list(dict.fromkeys(name for run in summaries.values() for name in _scores(run))),
         "rates": plan.rates,
+        "search_runs": plan.search_runs,
         "rate_factor": plan.rate_factor,
         "seeds": plan.seeds,
         "jobs": jobs,
@@ -33,41 +39,46 @@ def gather(plan: Plan, summaries: Summaries, out: Path, jobs: int) -> Record:
             for key, value in flatten(plan.shared).items()
             if key not in _OWN_SETTINGS and not key.startswith(OPTIMIZER_PREFIX)
         },
-        "optimizers": [_entry(plan, name, summaries, out) for name in plan.optimizers],
+        "optimizers": [_entry(plan, task, name, summaries, out) for name in plan.optimizers],
     }
+    return results | {"decision": decide(results)}
 
 
-def ranked(results: Record) -> list[Record]:
-    """Best mean validation loss first, after all that never diverged at their chosen rate."""
-
-    def key(entry: Record) -> tuple[int, float]:
-        loss = entry["val_loss"]["mean"] if "val_loss" in entry else math.inf
-        return (entry["diverged_seeds"] if entry["runs"] else results["seeds"], loss)
-
-    return sorted(results["optimizers"], key=key)
-
-
-def _entry(plan: Plan, optimizer: str, summaries: Summaries, out: Path) -> Record:
-    search, repeats = plan.search(optimizer), plan.repeats(optimizer, summaries)
+def _entry(plan: Plan, task: Task, optimizer: str, summaries: Summaries, out: Path) -> Record:
+    trials, repeats = plan.search(optimizer, summaries), plan.repeats(optimizer, summaries)
     finished = [summaries[trial] for trial in repeats if summaries[trial]["status"] == "finished"]
-    edge = None
-    if repeats and len(search) > 1:
-        edge = {search[0]: "lowest", search[-1]: "highest"}.get(repeats[0])
+    values = {trial: values_at(plan.axes[optimizer], point) for trial, point in trials.items()}
+    best = values[repeats[0]] if repeats else {}
+    tried = {name: {each[name] for each in values.values()} for name in best}
+    tuned = {name: value for name, value in best.items() if len(tried[name]) > 1}
+    ends = {name: {min(tried[name]): "lowest", max(tried[name]): "highest"} for name in tuned}
+    edges = {name: edge for name in RATES if (edge := ends.get(name, {}).get(best.get(name)))}
+    settings = plan.settings_of(repeats[0]) if repeats else plan.centres[optimizer]
     return {
         "optimizer": optimizer,
         "label": label_of(optimizer),
-        "options": plan.centres[optimizer].optimizer_options,
-        "lr": repeats[0].lr if repeats else None,
-        "edge": edge,
+        "options": settings.optimizer_options,
+        "lr": best.get("lr"),
+        "tuned": tuned,
+        "edge": edges.get("lr"),
+        "edges": edges,
+        "python": as_python(settings, task, total_steps(settings, task)) if repeats else None,
         "diverged_seeds": len(repeats) - len(finished),
         **{
             name: _spread([summary[name] for summary in finished])
             for name in (*_scores(finished[0] if finished else {}), *_TIMES)
             if finished and all(_is_finite(summary.get(name)) for summary in finished)
         },
-        "optimizer_state_bytes": summaries[search[0]]["optimizer_state_bytes"],
+        "optimizer_state_bytes": summaries[next(iter(trials))]["optimizer_state_bytes"],
         "search": [
-            {"lr": trial.lr, **_pick(summaries[trial], "status", "val_loss")} for trial in search
+            {
+                "lr": trial.lr,
+                "changes": trial.changes,
+                "status": summaries[trial]["status"],
+                "val_loss": loss if math.isfinite(loss := search_loss(summaries[trial])) else None,
+                "is_best": trial in repeats,
+            }
+            for trial in trials
         ],
         "runs": [_run(trial, summaries[trial], out) for trial in repeats],
     }

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.synchronize import Event
@@ -15,6 +15,7 @@ from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.comparison.plan import Plan, Trial, label_of
 from rankone.recipes.tasks import Task, load_task
+from rankone.recipes.training.cutoff import Cutoff
 from rankone.recipes.training.loop import check_same_data, train
 from rankone.recipes.training.run_folder import Record, RunFolder
 from rankone.recipes.training.terminal import ProgressBar, stop_watching_loaders
@@ -28,9 +29,22 @@ def folder_of(trial: Trial, out: Path) -> RunFolder:
 def ended_runs(plan: Plan, task: Task, out: Path) -> dict[Trial, Record]:
     """The summaries already in `out`, each checked to belong to this plan and this data."""
     summaries: dict[Trial, Record] = {}
-    while found := _ended_among(plan.pending(summaries), plan, task, out):
-        summaries |= found
+    _add_ended(summaries, plan, task, out)
     return summaries
+
+
+def _add_ended(
+    summaries: dict[Trial, Record],
+    plan: Plan,
+    task: Task,
+    out: Path,
+    running: Container[Trial] = (),
+) -> None:
+    def waiting() -> list[Trial]:
+        return [trial for trial in plan.pending(summaries) if trial not in running]
+
+    while found := _ended_among(waiting(), plan, task, out):
+        summaries |= found
 
 
 def _ended_among(trials: list[Trial], plan: Plan, task: Task, out: Path) -> dict[Trial, Record]:
@@ -68,11 +82,11 @@ class Runner:
                     waiting = [trial for trial in pending if trial not in running.values()]
                     for trial in waiting[: jobs - len(running)]:
                         job = (self.plan.settings_of(trial), folder_of(trial, self.out), cache)
-                        running[pool.submit(_train_in_worker, *job)] = trial
+                        running[pool.submit(_train_in_worker, *job, self._cutoff(trial))] = trial
                     self.bar.update(len(self.summaries), f"{len(running)} runs at once")
                     done, _ = wait(running, timeout=0.25, return_when=FIRST_COMPLETED)
                     for future in done:
-                        self._record(running.pop(future), future.result())
+                        self._record(running.pop(future), future.result(), running.values())
                     if self.should_stop():
                         raise KeyboardInterrupt
             except BrokenProcessPool as error:
@@ -92,25 +106,30 @@ class Runner:
         def show(record: Record) -> None:
             self.bar.update(len(self.summaries) + record["step"] / steps, _name(trial))
 
-        return train(self.task, settings, folder_of(trial, self.out), show, self.should_stop)
+        folder, cutoff = folder_of(trial, self.out), self._cutoff(trial)
+        return train(self.task, settings, folder, show, self.should_stop, cutoff=cutoff)
 
-    def _record(self, trial: Trial, summary: Record) -> None:
+    def _cutoff(self, trial: Trial) -> Cutoff | None:
+        if not (rival := self.plan.rival_of(trial, self.summaries)):
+            return None
+        return Cutoff.behind(folder_of(rival, self.out).metrics(self.summaries[rival]["steps"]))
+
+    def _record(self, trial: Trial, summary: Record, running: Container[Trial] = ()) -> None:
         check_same_data(summary, self.task.data.fingerprint, folder_of(trial, self.out))
         self.summaries[trial] = summary
-        outcome = f"diverged by step {summary['steps']}"
+        outcome = f"{summary['status']} by step {summary['steps']}"
         if summary["status"] == "finished":
             outcome = f"val loss {summary['initial_val_loss']:.3f} -> {summary['val_loss']:.3f}"
         count = f"[{len(self.summaries)}/{self.plan.run_count}]"
         self.bar.update(len(self.summaries), _name(trial))
         self.bar.print(f"{count} {_name(trial)}: {outcome}")
-        if trial in self.plan.search(trial.optimizer):
-            # A widened search may end at the rate whose other seeds have already run.
-            repeats = self.plan.repeats(trial.optimizer, self.summaries)
-            self.summaries |= _ended_among(repeats[1:], self.plan, self.task, self.out)
+        # A widened search may come to runs that an earlier one made.
+        _add_ended(self.summaries, self.plan, self.task, self.out, running)
 
 
 def _name(trial: Trial) -> str:
-    return f"{label_of(trial.optimizer)}, lr {trial.lr:g}, seed {trial.seed}"
+    settings = ", ".join([f"lr {trial.lr:g}", *trial.changes])
+    return f"{label_of(trial.optimizer)}, {settings}, seed {trial.seed}"
 
 
 @dataclasses.dataclass
@@ -140,7 +159,9 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _train_in_worker(settings: Settings, folder: RunFolder, cache: Path) -> Record:
+def _train_in_worker(
+    settings: Settings, folder: RunFolder, cache: Path, cutoff: Cutoff | None
+) -> Record:
     if _worker.task is None:
         _worker.task = load_task(settings, cache, _worker.given)
     settings = dataclasses.replace(settings, threads=settings.threads or 1)
@@ -157,7 +178,7 @@ def _train_in_worker(settings: Settings, folder: RunFolder, cache: Path) -> Reco
         return terminated.is_set() or _worker.stop.is_set()
 
     try:
-        return train(_worker.task, settings, folder, should_stop=should_stop)
+        return train(_worker.task, settings, folder, should_stop=should_stop, cutoff=cutoff)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if terminated.is_set():

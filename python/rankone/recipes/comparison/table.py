@@ -1,6 +1,6 @@
 """The table of results and its caveats, as text that the terminal and the report share."""
 
-from rankone.recipes.comparison.results import ranked
+from rankone.recipes.comparison.decision import ranked
 from rankone.recipes.training.run_folder import Record
 
 
@@ -16,8 +16,39 @@ def result_table(results: Record) -> tuple[list[str], list[list[str]]]:
         "Training, s": [_mean(entry, "train_seconds", 1) for entry in entries],
         "State, MiB": [f"{entry['optimizer_state_bytes'] / 2**20:.2f}" for entry in entries],
     }
+    return _filled(columns)
+
+
+def decision_table(results: Record) -> tuple[list[str], list[list[str]]] | None:
+    """What else the search chose, and what each optimizer needs to reach AdamW's final loss."""
+    entries = [entry for entry in ranked(results) if "val_loss" in entry]
+    costs = (results["decision"] or {}).get("to_baseline", {})
+
+    def cost(entry: Record, unit: str, form: str) -> str:
+        reached = costs.get(entry["optimizer"])
+        return format(reached[unit], form) if reached else "never" if costs else ""
+
+    columns = {
+        "Optimizer": [entry["label"] for entry in entries],
+        "Settings": [_settings(entry) for entry in entries],
+        "To AdamW's loss, steps": [cost(entry, "steps", ",.0f") for entry in entries],
+        "To AdamW's loss, s": [cost(entry, "seconds", ".1f") for entry in entries],
+    }
+    headings, rows = _filled(columns)
+    return (headings, rows) if len(headings) > 1 else None
+
+
+def _filled(columns: dict[str, list[str]]) -> tuple[list[str], list[list[str]]]:
     filled = {heading: cells for heading, cells in columns.items() if any(cells)}
     return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
+
+
+def _settings(entry: Record) -> str:
+    return " ".join(
+        f"{name}={value:g}" + ("*" if name in entry["edges"] else "")
+        for name, value in entry["tuned"].items()
+        if name != "lr"
+    )
 
 
 def caveats(results: Record) -> list[str]:
@@ -25,10 +56,10 @@ def caveats(results: Record) -> list[str]:
     notes = []
     for entry in ranked(results):
         label = entry["label"]
-        if entry["edge"]:
+        for name, edge in entry["edges"].items():
             notes.append(
-                f"* {label}'s best rate is the {entry['edge']} tried, so it may do better: "
-                "widen the search with --resume --rates N."
+                f"* {label}'s best {'rate' if name == 'lr' else name} is the {edge} tried, so it "
+                f"may do better: search on with --resume --budget {results['search_runs'] + 6}."
             )
         if not entry["runs"]:
             notes.append(f"{label} diverged at every rate tried.")
@@ -37,16 +68,15 @@ def caveats(results: Record) -> list[str]:
                 f"{label} diverged on {entry['diverged_seeds']} of {results['seeds']} seeds; "
                 "its figures are those of the others."
             )
-    untested = [
-        text
-        for text, count in (("one learning rate", results["rates"]), ("one seed", results["seeds"]))
-        if count == 1
-    ]
+    counts = {"one learning rate": results["search_runs"], "one seed": results["seeds"]}
+    untested = [text for text, count in counts.items() if count == 1]
     if untested:
         notes.append(
             f"Each optimizer had {' and '.join(untested)}, so small gaps mean little. "
-            "--full searches five rates, then runs three seeds."
+            "--budget 12 tunes each in 12 runs, then runs three seeds."
         )
+    if results["search_runs"] > 1 and not results["settings"]["score_apart"]:
+        notes.append("The data that picked the settings also scored them, which flatters a little.")
     if results["jobs"] > 1:
         notes.append(
             f"Up to {results['jobs']} runs shared the machine, so times are longer and rougher "

@@ -1,6 +1,5 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -23,14 +22,11 @@ class Task(ABC):
     """Data and a model. Runs of any seed or optimizer share one."""
 
     data: DataInfo
+    routes_by_name = False  # A rankone optimizer is given named parameters, and not the module.
 
     @abstractmethod
     def build_model(self) -> nn.Module:
         """A new model, initialized from torch's global generator."""
-
-    def routed(self, model: nn.Module) -> Any:
-        """What a rankone optimizer is given to route."""
-        return model
 
 
 class BuiltInTask(Task):

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,9 @@ from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 
 class PerceptronTask(BuiltInTask):
+    # The paper gives every matrix its rule. From a module, the last would get AdamW.
+    routes_by_name = True
+
     def __init__(self, settings: PerceptronSettings) -> None:
         self._settings = settings
         if settings.samples < 2:
@@ -65,10 +67,6 @@ class PerceptronTask(BuiltInTask):
 
     def val_batch(self, indices: Indices) -> Batch:
         return self._rows(self._val[indices])
-
-    def routed(self, model: nn.Module) -> Any:
-        # The paper gives every matrix its rule. From a module, the last would get AdamW.
-        return list(model.named_parameters())
 
     def _rows(self, rows: Indices) -> Batch:
         return self._features[rows], self._labels[rows]

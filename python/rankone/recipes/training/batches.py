@@ -44,11 +44,11 @@ class Batches:
         passes = (positions for step in steps for positions in self.passes(step))
         return self._load(_Training(self._task, self._settings.seed), passes)
 
-    def validation(self) -> Generator[tuple[Batch, bool], None, None]:
+    def validation(self, part: slice) -> Generator[tuple[Batch, bool], None, None]:
         """Batches, and whether each counts: under FSDP every rank must make as many passes."""
         size = self._task.data.val_size
         count = min(size, self._settings.eval_samples or size)
-        passes = chunks(range(count), self._samples_per_pass)
+        passes = chunks(range(count)[part], self._samples_per_pass)
         mine = passes[self._team.rank :: self._team.size]
         padding = passes[: len(passes[:: self._team.size]) - len(mine)]
         with closing(self._load(_Validation(self._task, count), mine + padding)) as batches:

@@ -85,6 +85,8 @@ def _measures(record: Record, split: str) -> str:
 
 
 def _outcome(summary: Record) -> str:
+    if summary["status"] == "dropped":
+        return f"A search dropped this run at step {summary['steps']}."
     if summary["status"] == "diverged":
         return f"Diverged by step {summary['steps']}. Try a lower --lr."
     outcome = (

@@ -1,6 +1,5 @@
 """The one training loop that the tasks share."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -8,11 +7,12 @@ from contextlib import closing
 from rankone.recipes.common.errors import DataError, RecipeError, first_line
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.tasks import Task
+from rankone.recipes.training.cutoff import Cutoff
 from rankone.recipes.training.log import History
 from rankone.recipes.training.machine import Machine
 from rankone.recipes.training.parallel import ALONE, Team
 from rankone.recipes.training.run_folder import Record, RunFolder
-from rankone.recipes.training.summary import summarize
+from rankone.recipes.training.summary import has_blown_up, summarize
 from rankone.recipes.training.trainer import Trainer
 
 
@@ -23,6 +23,7 @@ def train(
     on_record: Callable[[Record], None] = lambda record: None,
     should_stop: Callable[[], bool] = lambda: False,
     team: Team = ALONE,
+    cutoff: Cutoff | None = None,
 ) -> Record:
     """Trains from the folder's checkpoint, or from the start, and returns the summary.
 
@@ -33,7 +34,7 @@ def train(
         run = _Run(task, settings, machine, folder)
         with closing(run.open_log()) as log, closing(run.batches):
             try:
-                run.loop(log, on_record, should_stop)
+                run.loop(log, on_record, should_stop, cutoff)
             except DataError as error:
                 if should_stop():
                     raise KeyboardInterrupt from error
@@ -68,7 +69,11 @@ class _Run:
         return logs[0] if logs else History(history)
 
     def loop(
-        self, log: History, on_record: Callable[[Record], None], should_stop: Callable[[], bool]
+        self,
+        log: History,
+        on_record: Callable[[Record], None],
+        should_stop: Callable[[], bool],
+        cutoff: Cutoff | None,
     ) -> None:
         trainer = self.trainer
         if not log.history:
@@ -90,7 +95,7 @@ class _Run:
                 metrics |= trainer.evaluate()
             log.write({"step": step, "seconds": seconds, **metrics})
             on_record(log.history[-1])
-            if not all(math.isfinite(metrics.get(name, 0)) for name in ("train_loss", "val_loss")):
+            if has_blown_up(metrics) or (cutoff and cutoff.drops(log.history[-1])):
                 return
             due = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
             # Saving takes every rank, so they decide together.

@@ -35,7 +35,8 @@ class Objective(ABC):
         """Adds up one step's gradients, and returns its training metrics."""
 
     @abstractmethod
-    def evaluate(self, network: nn.Module) -> dict[str, float]: ...
+    def evaluate(self, network: nn.Module, part: slice) -> dict[str, float]:
+        """The means over that part of the validation data."""
 
 
 def objective_of(task: Task, settings: Settings, machine: Machine) -> Objective:
@@ -73,9 +74,9 @@ class CrossEntropy(Objective):
             totals.add(loss.detach(), logits.detach(), targets)
         return totals.means(self._team)
 
-    def evaluate(self, network: nn.Module) -> dict[str, float]:
+    def evaluate(self, network: nn.Module, part: slice) -> dict[str, float]:
         totals = _Totals("val", self._task)
-        with closing(self._batches.validation()) as batches:
+        with closing(self._batches.validation(part)) as batches:
             for (inputs, targets), counts in batches:
                 loss, logits = self._forward(network, inputs, targets, label_smoothing=0.0)
                 if counts:
@@ -150,11 +151,11 @@ class OwnLoss(Objective):
             losses.append(loss.detach().float())
         return {"train_loss": torch.stack(losses).mean().item()}
 
-    def evaluate(self, network: nn.Module) -> dict[str, float]:
+    def evaluate(self, network: nn.Module, part: slice) -> dict[str, float]:
         sums: dict[str, float] = collections.defaultdict(float)
         samples: dict[str, int] = collections.Counter()
         with closing(self._task.validation()) as batches, self._machine.autocast():
-            for batch in batches:
+            for batch in itertools.islice(batches, part.start, part.stop, part.step):
                 size = next((len(x) for x in tensors_of(batch) if x.ndim and len(x)), 1)
                 loss = self._task.loss(network, self._placed(batch)).item()
                 metrics = self._task.metrics(network, self._placed(batch))

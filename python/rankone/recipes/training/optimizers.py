@@ -1,6 +1,7 @@
 """Builds a run's optimizer and its learning-rate schedule."""
 
 import math
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,30 +22,71 @@ CLASS_NAMES = {
     "robn": "ROBN",
     "oam": "OAM",
 }
-_BASELINE_WEIGHT_DECAY = 0.1
+_SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_BASELINE: dict[str, Any] = {"weight_decay": 0.1, "fused": True}
+_BASELINE_ARGUMENTS = {"betas": (0.9, 0.999), "weight_decay": _BASELINE["weight_decay"]}
 _BASELINE_FLAGS = ("amsgrad", "capturable", "differentiable", "foreach", "fused", "maximize")
 
 
 def build_optimizer(
     settings: Settings, task: Task, model: nn.Module, total_steps: int, team: Team = ALONE
 ) -> torch.optim.Optimizer:
-    name = settings.optimizer
-    options = _keyword_arguments(settings.optimizer_options)
+    name, options = settings.optimizer, _arguments(settings, total_steps)
     if name == "robn":
         options.setdefault("seed", settings.seed)
-    if name == "oam":
-        options.setdefault("warmup_steps", _warmup_steps(settings, total_steps))
     try:
         if name == "adamw":
             return _adamw(model, lr=settings.lr, **options)
-        optimizer: torch.optim.Optimizer = getattr(rankone, CLASS_NAMES[name])(
-            task.routed(model), lr=settings.lr, **team.optimizer_options, **options
+        routed = list(model.named_parameters()) if task.routes_by_name else model
+        optimizer: torch.optim.Optimizer = attrgetter(_constructor(settings))(rankone)(
+            routed, lr=settings.lr, **team.optimizer_options, **options
         )
     except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise RecipeError(
             f"{name} refuses {settings.optimizer_options}: {first_line(error)}"
         ) from error
     return optimizer
+
+
+def as_python(settings: Settings, task: Task, total_steps: int) -> str:
+    """A line that builds the same optimizer for `model`."""
+    options = {"lr": settings.lr, **_arguments(settings, total_steps)}
+    if settings.optimizer == "adamw":
+        options = options | _BASELINE | options
+        start = (
+            "torch.optim.AdamW([{'params': [p for p in model.parameters() if p.ndim >= 2]}, "
+            "{'params': [p for p in model.parameters() if p.ndim < 2], 'weight_decay': 0}]"
+        )
+    else:
+        routed = "model.named_parameters()" if task.routes_by_name else "model"
+        start = f"rankone.{_constructor(settings)}({routed}"
+    return f"optimizer = {start}{''.join(f', {key}={value!r}' for key, value in options.items())})"
+
+
+def _constructor(settings: Settings) -> str:
+    name = CLASS_NAMES[settings.optimizer]
+    return f"{name}.from_adamw" if _starts_from_adamw(settings) else name
+
+
+def _starts_from_adamw(settings: Settings) -> bool:
+    wanted = settings.optimizer_options.get("from_adamw", False)
+    if not isinstance(wanted, bool):
+        raise RecipeError(f"from_adamw must be true or false, got {wanted!r}")
+    optimizer = getattr(rankone, CLASS_NAMES[settings.optimizer], None)
+    if wanted and not hasattr(optimizer, "from_adamw"):
+        raise RecipeError(f"{settings.optimizer} has no from_adamw")
+    return wanted
+
+
+def _arguments(settings: Settings, total_steps: int) -> dict[str, Any]:
+    arguments = _keyword_arguments(settings.optimizer_options)
+    arguments.pop("from_adamw", None)
+    if _starts_from_adamw(settings):
+        # Where the baseline leaves an argument out, this must mean the same.
+        arguments = _BASELINE_ARGUMENTS | arguments
+    if settings.optimizer == "oam":
+        arguments.setdefault("warmup_steps", _warmup_steps(settings, total_steps))
+    return arguments
 
 
 def lr_factor(settings: Settings, step: int, total_steps: int) -> float:
@@ -68,15 +110,14 @@ def _adamw(model: nn.Module, **options: Any) -> torch.optim.AdamW:
         {"params": [weight for weight in model.parameters() if weight.ndim >= 2]},
         {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0},
     ]
-    defaults: dict[str, Any] = {"weight_decay": _BASELINE_WEIGHT_DECAY, "fused": True}
     for name, value in options.items():
         if name in _BASELINE_FLAGS and not isinstance(value, bool | None):
             raise TypeError(f"{name} must be true or false")
     # torch reads most options only in a step.
     trial = nn.Parameter(torch.zeros(1, device=next(model.parameters()).device))
     trial.grad = torch.zeros_like(trial)
-    torch.optim.AdamW([trial], **defaults | options).step()
-    return torch.optim.AdamW([group for group in groups if group["params"]], **defaults | options)
+    torch.optim.AdamW([trial], **_BASELINE | options).step()
+    return torch.optim.AdamW([group for group in groups if group["params"]], **_BASELINE | options)
 
 
 def _keyword_arguments(options: dict[str, Any]) -> dict[str, Any]:
@@ -85,13 +126,13 @@ def _keyword_arguments(options: dict[str, Any]) -> dict[str, Any]:
     for key, value in options.items():
         if isinstance(value, list):
             value = tuple(value)
-        if key == "ns_dtype" and isinstance(value, str):
-            short = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-            value = getattr(torch, short.get(value, value), value)
-        if key == "adamw":
-            raise RecipeError(f"adamw={value} names no setting; write adamw.lr=1e-3, for example")
-        if key.startswith("adamw."):
-            arguments.setdefault("adamw", {})[key.removeprefix("adamw.")] = value
-        else:
-            arguments[key] = value
+        if key.endswith("_dtype") and isinstance(value, str):
+            value = getattr(torch, _SHORT_DTYPES.get(value, value), value)
+        if key == "adamw" or any(other.startswith(f"{key}.") for other in options):
+            raise RecipeError(f"{key}={value} names no setting; write {key}.lr=1e-3, for example")
+        *outer, name = key.split(".")
+        place = arguments
+        for part in outer:
+            place = place.setdefault(part, {})
+        place[name] = value
     return arguments

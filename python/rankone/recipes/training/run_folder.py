@@ -20,7 +20,7 @@ _NUMBER = int | float
 _LOSS = int | float | None  # None stands for a number that is not finite.
 _MACHINE = dict.fromkeys(("device", "hardware", "precision", "python", "torch", "rankone"), str)
 _SUMMARY = {
-    "status": {"finished", "diverged"},
+    "status": {"finished", "diverged", "dropped"},
     **dict.fromkeys(("steps", "peak_memory_bytes", "optimizer_state_bytes", "parameters"), int),
     **dict.fromkeys(("train_seconds", "optimizer_seconds", "optimizer_ms_per_step"), _NUMBER),
     **dict.fromkeys(("data", "data_fingerprint"), str),
@@ -49,14 +49,14 @@ class RunFolder:
             raise RecipeError(f"{self._settings}: is not a run's settings: {error}") from error
 
     def summary(self) -> Record | None:
-        """Exists once the run has finished or diverged."""
+        """Exists once the run has finished, diverged or been dropped from a search."""
         if not self._summary.exists():
             return None
         summary = storage.read_json(self._summary)
         storage.check_fields(summary, _SUMMARY, self._summary)
         outcome = _NUMBER if summary["status"] == "finished" else _LOSS
         metrics = {name: _LOSS for name in summary if name.startswith(("val_", "train_"))}
-        fields = metrics | {"val_loss": outcome, "train_loss": outcome}
+        fields = metrics | dict.fromkeys(("val_loss", "train_loss", "tuning_loss?"), outcome)
         storage.check_fields(summary, fields, self._summary)
         if summary["steps"] < 1:
             raise RecipeError(f"{self._summary}: steps cannot be {summary['steps']}")

@@ -14,6 +14,11 @@ from rankone.recipes.training.trainer import Trainer
 _CLOSING_SHARE = 0.05
 
 
+def has_blown_up(record: Record) -> bool:
+    losses = (record.get(name, 0) for name in ("train_loss", "val_loss", "tuning_loss"))
+    return not all(map(math.isfinite, losses))
+
+
 def summarize(
     history: list[Record], task: Task, trainer: Trainer, machine: Machine, peak_memory: int
 ) -> Record:
@@ -25,16 +30,17 @@ def summarize(
         for name in ("train_loss", "train_accuracy")
         if all(name in record for record in closing)
     }
-    val_loss = last.get("val_loss", math.nan)
-    losses = (val_loss, training["train_loss"])
     # A normalized step is bounded, so too high a rate often ends in a huge loss and not in NaN.
     twice_as_bad = start["val_loss"] + abs(start["val_loss"])
-    diverged = not all(map(math.isfinite, losses)) or min(losses) > twice_as_bad
-    names = [name for name in (start if diverged else last) if name.startswith("val_")]
-    final = {name: None if diverged else last[name] for name in names}
+    if has_blown_up(last) or min(last["val_loss"], training["train_loss"]) > twice_as_bad:
+        status = "diverged"
+    else:
+        status = "finished" if last["step"] == trainer.total_steps else "dropped"
+    scores = last if status == "finished" else dict.fromkeys(start)
+    final = {name: scores[name] for name in scores if name.startswith(("val_", "tuning_"))}
     optimizer_seconds = [record["optimizer_seconds"] for record in steps]
     return {
-        "status": "diverged" if diverged else "finished",
+        "status": status,
         "steps": last["step"],
         **final,
         "initial_val_loss": start["val_loss"],

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 import rankone
-from rankone.recipes.common.settings import Settings
+from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.settings import BuiltInSettings, Settings
 from rankone.recipes.data.order import derive_seed
 from rankone.recipes.tasks.base import Task
 from rankone.recipes.training.basis_variation import BasisVariation
@@ -21,10 +22,18 @@ def total_steps(settings: Settings, task: Task) -> int:
     return settings.steps or math.ceil(samples / settings.step_size)
 
 
+def validation_size(settings: Settings, task: Task) -> int:
+    """In samples, or for a user's own task in batches."""
+    limit = settings.eval_samples if isinstance(settings, BuiltInSettings) else None
+    return min(task.data.val_size, limit or task.data.val_size)
+
+
 class Trainer:
     """Every random draw is seeded from its place in the run, so the state holds no generator."""
 
     def __init__(self, task: Task, settings: Settings, machine: Machine) -> None:
+        if settings.score_apart and validation_size(settings, task) < 2:
+            raise RecipeError("score_apart needs two or more validation samples or batches")
         self._settings = settings
         self._machine = machine
         self._team = team = machine.team
@@ -35,7 +44,6 @@ class Trainer:
         self.model = task.build_model().to(machine.device)
         self._network = team.spread(self.model, machine.device)
         self.optimizer = build_optimizer(settings, task, self.model, self.total_steps, team)
-        self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         self._variation = None
         monitors = settings.monitor_every and team.parallel != "fsdp"  # It needs whole weights.
@@ -46,8 +54,9 @@ class Trainer:
         """Takes the next step's micro-batches from `batches`, and returns the step's metrics."""
         step = self.steps_done + 1
         factor = lr_factor(self._settings, step, self.total_steps)
-        for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-            group["lr"] = rate * factor
+        # A group with a rate of its own, such as the AdamW part, keeps it as a ratio to `lr`.
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._settings.lr * factor
         self.model.train()
         self.optimizer.zero_grad()
         metrics = self.objective.accumulate(self._network, step, batches, self._backward)
@@ -67,7 +76,11 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
         self.model.eval()
-        return self.objective.evaluate(self._network)
+        if not self._settings.score_apart:
+            return self.objective.evaluate(self._network, slice(None))
+        # Settings are picked on every other sample, and scored on the rest.
+        tuning, scores = (self.objective.evaluate(self._network, slice(n, None, 2)) for n in (0, 1))
+        return {**scores, "tuning_loss": tuning["val_loss"]}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -84,12 +97,14 @@ class Trainer:
         self.model.load_state_dict(
             {name: placed_like(live.get(name), saved) for name, saved in state["model"].items()}
         )
-        weights = dict(enumerate(p for g in self.optimizer.param_groups for p in g["params"]))
-        placed = {
-            index: {key: placed_like(weights.get(index), saved) for key, saved in entry.items()}
-            for index, entry in state["optimizer"]["state"].items()
-        }
-        self.optimizer.load_state_dict(state["optimizer"] | {"state": placed})
+        entries = state["optimizer"]["state"]
+        if isinstance(self.optimizer, torch.optim.AdamW):  # rankone's cut whole tensors themselves.
+            weights = dict(enumerate(p for g in self.optimizer.param_groups for p in g["params"]))
+            entries = {
+                index: {key: placed_like(weights.get(index), saved) for key, saved in entry.items()}
+                for index, entry in entries.items()
+            }
+        self.optimizer.load_state_dict(state["optimizer"] | {"state": entries})
         self._scaler.load_state_dict(state["scaler"])
         self.steps_done = state["step"]
 
