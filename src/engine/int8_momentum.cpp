@@ -60,6 +60,10 @@ std::vector<int64_t> scale_sizes(const Weight& weight, int64_t run) {
   return {sizes[0], slice_of(sizes) / run};
 }
 
+at::Tensor adam_roots(const at::Tensor& second_moment) {
+  return second_moment.sqrt().clamp_max_(second_moment.scalar_type() == at::kDouble ? 1e160 : 1e20);
+}
+
 at::Tensor from_int8(const Weight& weight, const at::Tensor& momentum, at::Tensor scales) {
   if (momentum.numel() == 0) return momentum.to(at::kFloat);
   const bool is_whole =

@@ -3,6 +3,9 @@
 #include "engine/group.h"
 
 // int8 momentum: each run of consecutive entries has a float32 scale, its largest magnitude / 127.
+// Under Adam it holds m / sqrt(v), or 0 where that is not finite. Rounding m itself would give a
+// small entry an error the size of its neighbours', which Adam then divides by that entry's own
+// root.
 namespace rankone::engine {
 
 inline std::string scales_name(const Group& group) { return group.momentum_name + "_scale"; }
@@ -13,6 +16,9 @@ int64_t scale_run_of(const Group& group, const Weight& weight);
 
 /// (first dimension, runs in each of its slices) if the runs fit those, and otherwise (runs).
 std::vector<int64_t> scale_sizes(const Weight& weight, int64_t run);
+
+/// sqrt(v), kept finite.
+at::Tensor adam_roots(const at::Tensor& second_moment);
 
 /// The values of a checkpoint's int8 momentum. For a shard, `scales` may be the whole tensor's.
 at::Tensor from_int8(const Weight& weight, const at::Tensor& momentum, at::Tensor scales);

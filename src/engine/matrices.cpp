@@ -75,10 +75,34 @@ std::vector<Matrix> matrices_of(const Arrays* arrays, const Group& group, size_t
   return matrices;
 }
 
+int64_t side_by_side(Batch batch) {
+  const Matrix& first = batch.front();
+  // Adam's list must match its list of step counts.
+  if (first.pitch == first.columns || is_worth_a_launch(first) ||
+      first.arrays->second_moment.defined()) {
+    return 1;
+  }
+  int64_t count = 1;
+  while (count < std::ssize(batch) && batch[count].arrays == first.arrays &&
+         batch[count].shape() == first.shape() &&
+         batch[count].offset == first.offset + (count * first.columns)) {
+    ++count;
+  }
+  return count;
+}
+
 std::vector<at::Tensor> views_of(Batch batch, at::Tensor Arrays::* array) {
   std::vector<at::Tensor> views;
   views.reserve(batch.size());
-  for (const Matrix& matrix : batch) views.push_back(matrix.view(matrix.arrays->*array));
+  while (!batch.empty()) {
+    const Matrix& first = batch.front();
+    const at::Tensor view = first.view(first.arrays->*array);
+    const int64_t count = side_by_side(batch);
+    views.push_back(count == 1 ? view
+                               : view.as_strided({count, first.rows, first.columns},
+                                                 {first.columns, first.pitch, 1}));
+    batch = batch.subspan(count);
+  }
   return views;
 }
 

@@ -78,6 +78,14 @@ std::vector<Batch> batches_of(std::span<Matrix> matrices, int64_t most_elements)
 /// The same, but a batch may have several shapes, under one shape factor.
 std::vector<Batch> mixed_batches_of(std::span<Matrix> matrices, int64_t most_elements);
 
+/// How many matrices from the first on are small and equal strips of one weight's columns. ATen
+/// launches a kernel for each tensor of a list that has gaps, so those go into it as one tensor.
+int64_t side_by_side(Batch batch);
+
+/// From this size on, a pass over a matrix costs more than a launch for it alone.
+inline bool is_worth_a_launch(const Matrix& matrix) { return matrix.elements() >= 1 << 18; }
+
+/// A view of each matrix, or a (count, rows, columns) view of those that lie side by side.
 std::vector<at::Tensor> views_of(Batch batch, at::Tensor Arrays::* array);
 
 /// One of the scalings of each matrix, shaped (count, 2).

@@ -26,7 +26,10 @@ Packed::Packed(Batch batch, const at::Tensor& memory) : batch(batch), flat(memor
     const at::Tensor values =
         flat.narrow(0, first, count * like.elements()).view({count, like.rows, like.columns});
     stacks.push_back({batch.first(count), values});
-    std::ranges::move(values.unbind(), std::back_inserter(matrices));
+    for (int64_t i = 0, together = 0; i < count; i += together) {
+      together = side_by_side(batch.subspan(i));
+      matrices.push_back(together == 1 ? values.select(0, i) : values.narrow(0, i, together));
+    }
     first += values.numel();
     batch = batch.subspan(count);
   }

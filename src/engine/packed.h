@@ -20,7 +20,7 @@ struct Packed {
   Batch batch;
   at::Tensor flat;
   std::vector<Stack> stacks;
-  std::vector<at::Tensor> matrices;
+  std::vector<at::Tensor> matrices;  ///< Shaped as views_of gives them.
 };
 
 /// int8 momentum comes out multiplied by its scales.

@@ -15,6 +15,7 @@
 
 #include "bases/bases.h"
 #include "engine/directions.h"
+#include "engine/int8_momentum.h"
 #include "engine/path.h"
 #include "engine/rounding.h"
 #include "linalg/newton_schulz.h"
@@ -25,9 +26,6 @@
 // a tensor list holds one dtype, or ATen would launch a kernel for each of its tensors.
 namespace rankone::engine {
 namespace {
-
-/// From this size on, a pass over a matrix costs more than a launch for it alone.
-bool is_worth_a_launch(const Matrix& matrix) { return matrix.elements() >= 1 << 18; }
 
 /// An array's matrices as operators take them: its own, or else a copy that must be stored again.
 struct Operand {
@@ -71,7 +69,7 @@ class PortablePath final : public Path {
   at::Tensor directions(Batch batch, at::TensorList look_aheads) override {
     begin(batch);
     const Packed values(job_, batch, values_);
-    at::_foreach_copy_(values.matrices, look_aheads);
+    at::_foreach_copy_(values.stacks.front().values.unbind(), look_aheads);
     to_directions_(values, 1);
     return values.stacks.front().values;
   }
@@ -362,6 +360,12 @@ class PortablePath final : public Path {
                                    : pack_gradients(job_, batch, values_).matrices;
     const Operand first = operand(batch, &Arrays::momentum, momenta_, true);
     const Operand second = operand(batch, &Arrays::second_moment, second_moments_, true);
+    const auto roots = [&] {
+      return adam_roots(second.copy ? second.copy->flat
+                                    : pack(job_, batch, second.array, second_moments_).flat);
+    };
+    const bool is_int8 = job_.like.scale_run > 0;
+    if (is_int8) first.copy.value().flat.mul_(roots());
     // After very many steps, the bias correction is exactly 1.
     const at::Tensor counts =
         rule_.bias_correction ? of(steps(), batch).to(at::kFloat)
@@ -375,8 +379,9 @@ class PortablePath final : public Path {
                         /*maximize=*/false, std::nullopt,
                         found_inf.defined() ? std::optional(found_inf) : std::nullopt);
     }
-    store(first, values_);
     store(second, values_);
+    if (is_int8) first.copy.value().flat.div_(roots()).nan_to_num_(0, 0, 0);
+    store(first, values_);
   }
 
   const Rule& rule_ = job_.rule;

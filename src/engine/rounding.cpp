@@ -3,7 +3,7 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/maximum.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
@@ -76,8 +76,11 @@ at::Tensor RandomRounding::to_bfloat16(const Packed& values, linalg::Scratch& sp
   for (size_t i = 0; i < sums.stacks.size(); ++i) {
     at::add_out(sums.stacks[i].values, bits.stacks[i].values, noise(bits.stacks[i].batch), 2);
   }
-  // The sum is the larger, unless the noise has carried a NaN's bits round to a zero's.
-  return at::maximum(high_halves(sums.flat), high_halves(bits.flat)).view(at::kBFloat16);
+  // The noise can carry a NaN's bits round to a zero's. This brings the NaN back, and is too little
+  // to change any other value.
+  return high_halves(sums.flat)
+      .view(at::kBFloat16)
+      .add(high_halves(bits.flat).view(at::kBFloat16), 0x1p-12);
 }
 
 void RandomRounding::round_for_float16_(const Packed::Stack& stack) {
@@ -106,8 +109,9 @@ void RandomRounding::round_for_int8_(const Packed::Stack& stack) {
   if (job_.skips.defined()) {
     // Rounding again under new scales would leave a trace of the step that was skipped.
     kept = at::where(job_.skips, at::stack(stored), kept);
-    stack.values.copy_(
-        at::where(job_.skips, at::stack(views_of(stack.batch, &Arrays::momentum)), stack.values));
+    const Packed before(stack.batch, at::empty_like(stack.values));
+    at::_foreach_copy_(before.matrices, views_of(stack.batch, &Arrays::momentum));
+    stack.values.copy_(at::where(job_.skips, before.stacks.front().values, stack.values));
   }
   at::_foreach_copy_(stored, kept.unbind());
 }

@@ -1,6 +1,7 @@
 #include "engine/state.h"
 
 #include <ATen/ops/empty_permuted.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 
@@ -45,6 +46,13 @@ void load_momentum(const Group& group, const Weight& weight, const State& saved,
   const at::Tensor& momentum = state.at(group.momentum_name);
   const auto scales = state.find(scales_name(group));
   at::Tensor values = saved_like(saved, group.momentum_name, weight, momentum);
+  // A part of a weight that does not follow Adam has no second moment.
+  const auto units = [&] {
+    if (!uses_adam(group)) return at::ones({}, momentum.options().dtype(at::kFloat));
+    const at::Tensor& like = state.at(kSecondMoment);
+    const at::Tensor squares = saved_like(saved, kSecondMoment, weight, like).to(like.options());
+    return adam_roots(squares).masked_fill_(squares.eq(0), 1);
+  };
   if (values.scalar_type() == at::kChar) {
     const at::Tensor saved_scales = saved_tensor(saved, scales_name(group), weight);
     if (scales != state.end() && scales->second.sizes() == saved_scales.sizes()) {
@@ -52,9 +60,10 @@ void load_momentum(const Group& group, const Weight& weight, const State& saved,
       momentum.copy_(values);
       return;
     }
-    values = from_int8(weight, values, saved_scales);
+    values = from_int8(weight, values, saved_scales).to(momentum.device()).mul(units());
   }
-  if (scales != state.end()) return to_int8(values, momentum, scales->second);
+  if (scales != state.end())
+    return to_int8(values.to(momentum.device()).div(units()), momentum, scales->second);
   momentum.copy_(values);
 }
 

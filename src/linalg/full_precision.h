@@ -20,6 +20,7 @@ class FullPrecision {
   at::Float32Backend library_;
   std::optional<at::Float32Precision> allowed_;
   bool allowed_float16_sums_;
+  bool allowed_float16_partial_sums_;
 };
 
 }  // namespace rankone::linalg

@@ -107,7 +107,10 @@ class Potential:
         and `index` and `block` as lists.
         """
         steps, indices, blocks = draws_for(batch, step, index, block)
-        draws = zip(batch, steps.tolist(), indices, blocks, strict=True)
+        asked = "direction" if _defines(self, "direction") else "subgradient"
+        # Reading the steps waits for the device.
+        counts = steps.tolist() if "step" in _declared(_function(self, asked)) else [0] * len(steps)
+        draws = zip(batch, counts, indices, blocks, strict=True)
         result = torch.empty_like(batch)
         for position, (m, *draw) in enumerate(draws):
             own = {name: values[position] for name, values in (state or {}).items()}
@@ -213,8 +216,10 @@ def _keep_assigned(potential: Potential, state: State, after: State) -> None:
             raise ValueError(
                 f"{potential.name} must leave state[{name!r}] as state_shapes declares it"
             )
-        if new is not kept:
-            kept.copy_(new)
+    # All are copied first, since one may be another's old tensor.
+    assigned = {name: new.clone() for name, new in after.items() if new is not state[name]}
+    for name, new in assigned.items():
+        state[name].copy_(new)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from trajectory import PRESETS, TOLERANCE, assert_within, follow_preset, make_weights
+from trajectory import (
+    PRESETS,
+    TOLERANCE,
+    assert_within,
+    follow_preset,
+    make_optimizer,
+    make_weights,
+)
 
 LAYOUTS = {
     "convolution": ((10, 3, 3, 2), {}),
@@ -14,6 +21,7 @@ LAYOUTS = {
     "transposed-square": ((18, 18), {"transposed": True}),
     "split": ((38, 12), {"split": (20, 12, 6)}),
     "transposed-split": ((12, 38), {"split": (20, 12, 6), "transposed": True}),
+    "transposed-heads": ((12, 30), {"split": (6, 6, 6, 4, 4, 4), "transposed": True}),
     "split-stack": ((3, 14, 9), {"layout": "stack", "split": (10, 4)}),
     "everything": ((3, 9, 20), {"layout": "stack", "split": (10, 10), "transposed": True}),
 }
@@ -86,6 +94,19 @@ def test_half_weights_are_rounded_once(preset, dtype, stochastic, device, fused)
     weights = make_weights([(48, 16), (13, 101), (33, 33), (1, 19)], device, dtype)
     updates = follow_preset(preset, weights, stochastic_rounding=stochastic, fused=fused)
     assert_rounded(updates, dtype, ulps=1 if stochastic else 0.5)
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7FC00000, 0x7F800000], ids=hex)
+@half_dtypes
+def test_rounding_keeps_every_kind_of_nan_and_infinity(bits, dtype, device, fused):
+    weight = torch.nn.Parameter(torch.ones(16, 64, device=device, dtype=dtype))
+    weight.grad = torch.ones_like(weight)
+    optimizer = make_optimizer("lion", [weight], weight_decay=0.0, fused=fused)
+    optimizer.step()
+    odd = torch.tensor(bits, dtype=torch.int32).view(torch.float32)
+    (optimizer.state[weight]["exp_avg"] if odd.isnan() else weight.data).copy_(odd)
+    optimizer.step()
+    assert not weight.isfinite().any()
 
 
 @pytest.mark.parametrize("preset", ["normalizedsgd", "lion", "muon", "robn-hadamard", "adamw"])

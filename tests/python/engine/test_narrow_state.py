@@ -39,6 +39,8 @@ def momentum_and_spacing(state):
         return stored, stored.abs() * 2**-7
     scales = state[f"{name}_scale"].to("cpu", torch.float64).flatten()
     scales = scales.repeat_interleave(stored.numel() // len(scales)).view_as(stored)
+    if "exp_avg_sq" in state:
+        scales = scales * state["exp_avg_sq"].to(stored).sqrt()
     return stored * scales, scales
 
 
@@ -136,6 +138,25 @@ def test_an_overflow_leaves_no_trace_and_a_nan_stays(preset, dtype, device, fuse
     optimizer.found_inf.zero_()
     optimizer.step()
     assert momentum_and_spacing(state)[0][3, 5].isnan()
+
+
+@narrow_dtypes
+def test_adam_is_steady_beside_far_larger_gradients(dtype, device, fused):
+    scales = torch.tensor([1.0, 1e-4, 1e-25, 0.0]).repeat(16)
+
+    def moved(**options):
+        weight = nn.Parameter(torch.zeros(32, 64, device=device))
+        optimizer = make_optimizer("adamw", [weight], fused=fused, **options)
+        for step in range(50):
+            weight.grad = (gaussian(weight.shape, step) * scales).to(weight)
+            optimizer.step()
+            if step == 25:  # Into float32 and back.
+                plain = make_optimizer("adamw", [weight], fused=fused)
+                plain.load_state_dict(optimizer.state_dict())
+                optimizer.load_state_dict(plain.state_dict())
+        return weight
+
+    assert relative_error(moved(state_dtype=dtype), moved()) <= 0.03
 
 
 @narrow_dtypes

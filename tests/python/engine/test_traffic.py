@@ -113,6 +113,27 @@ def test_no_option_reads_from_the_device(name, options):
     assert len(optimizer.state) == len(list(layer.parameters()))
 
 
+def launches(operator, given, result):
+    """ATen takes a list in one launch only if its tensors have no gaps."""
+    lists = [
+        each for each in given.values() if isinstance(each, list) and "foreach" in operator.name()
+    ]
+    has_gaps = any(torch.is_tensor(x) and not x.is_contiguous() for x in tree_leaves(lists))
+    return len(lists[0]) if has_gaps else 1
+
+
+def test_the_heads_of_a_transposed_weight_are_not_launched_one_by_one():
+    weights = [torch.empty(768, 2304, device="meta", requires_grad=True) for _ in range(12)]
+    for weight in weights:
+        weight.grad = torch.empty_like(weight)
+    group = {"params": weights, "transposed": True, "split": (64,) * 36}
+    optimizer = rankone.Muon([group], ns_dtype=torch.float16)
+    optimizer.step()
+    with Recorder(launches) as recorder:
+        optimizer.step()
+    assert sum(recorder.notes) <= 150
+
+
 def test_the_peer_that_the_page_compares_with():
     model = vit_b(torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)

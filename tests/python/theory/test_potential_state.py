@@ -103,6 +103,28 @@ def test_only_a_step_that_is_taken_advances_it(device, fused):
         assert (param == -(1 + 2)).all()
 
 
+def test_assigning_one_entry_to_another(device):
+    class Swapping(rankone.potentials.L1):
+        def state_shapes(self, rows, columns):
+            return {"a": (), "b": ()}
+
+        def direction(self, m, *, state):
+            state["a"].add_(1)
+            state["a"], state["b"] = state["b"], state["a"]
+            return m
+
+    params = [weight((4, 3), device=device)]
+    optimizer = rankone.LionK(params, Swapping())
+    run(optimizer, params, 3)
+    assert [optimizer.state[params[0]][name].item() for name in "ab"] == [1, 2]
+
+
+def test_a_potential_that_takes_no_step_never_reads_from_the_device(example):
+    params, optimizer = build(example, "meta", fused=False)
+    run(optimizer, params, 1)
+    assert optimizer.state[params[0]]["mean_square"].shape == (24, 1)
+
+
 @pytest.mark.parametrize(
     ("methods", "message"),
     [
