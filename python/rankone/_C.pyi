@@ -37,6 +37,7 @@ class Facts:
         shape: Sequence[int],
         trainable: bool,
         model: Model | None,
+        is_marked_undecayed: bool = False,
         /,
     ) -> None: ...
 

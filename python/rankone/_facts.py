@@ -21,7 +21,11 @@ def read_weights(params: Any) -> list[tuple[torch.Tensor, _C.Facts]]:
     for name, param in _unpack(items):
         names.setdefault(param, []).append(name)
     model = _C.Model(list(_describe(params))) if is_module else None
-    return [(p, _C.Facts(names[p], p.shape, p.requires_grad, model)) for p in names]
+    return [(p, _C.Facts(names[p], p.shape, p.requires_grad, model, _is_marked(p))) for p in names]
+
+
+def _is_marked(param: torch.Tensor) -> bool:
+    return bool(getattr(param, "_no_weight_decay", False))  # Mamba's convention
 
 
 def _unpack(params: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -62,7 +66,7 @@ def _describe(model: nn.Module) -> Iterator[tuple[Any, ...]]:
         if id(module) in heads:
             integers["is_named_head"] = 1
         parameters = [
-            (name, p.shape, p.requires_grad, bool(getattr(p, "_no_weight_decay", False)))
+            (name, p.shape, p.requires_grad)
             for name, p in module._parameters.items()
             if p is not None
         ]

@@ -14,7 +14,7 @@ using routing::Model;
 using routing::Module;
 
 void define_routing(py::module_& module) {
-  using Parameters = std::vector<std::tuple<std::string, routing::Shape, bool, bool>>;
+  using Parameters = std::vector<std::tuple<std::string, routing::Shape, bool>>;
   using Description =
       std::tuple<std::string, routing::Words, decltype(Module::integers), Parameters>;
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
@@ -23,21 +23,21 @@ void define_routing(py::module_& module) {
         modules.reserve(descriptions.size());
         for (auto& [path, classes, integers, parameters] : descriptions) {
           modules.push_back({std::move(path), std::move(classes), std::move(integers)});
-          for (const auto& [name, shape, trainable, is_marked] : parameters) {
-            modules.back().parameters.push_back({name, shape, trainable, is_marked});
+          for (const auto& [name, shape, trainable] : parameters) {
+            modules.back().parameters.push_back({name, shape, trainable});
           }
         }
         return std::make_shared<Model>(std::move(modules));
       }));
   py::class_<Facts>(module, "Facts")
       .def(py::init([](const std::vector<std::string>& names, routing::Shape shape, bool trainable,
-                       std::shared_ptr<Model> model) {
-        return Facts{names.at(0),
-                     std::move(shape),
-                     trainable,
-                     {names.begin() + 1, names.end()},
-                     std::move(model)};
-      }))
+                       std::shared_ptr<Model> model, bool is_marked_undecayed) {
+             return Facts{names.at(0),      std::move(shape),
+                          trainable,        {names.begin() + 1, names.end()},
+                          std::move(model), is_marked_undecayed};
+           }),
+           py::arg("names"), py::arg("shape"), py::arg("trainable"), py::arg("model"),
+           py::arg("is_marked_undecayed") = false)
       .def_readonly("name", &Facts::name);
   module.def("role_of_name", [](std::string_view name) {
     constexpr std::array kNames{"other", "embedding",       "head",   "norm_or_bias", "query",

@@ -3,91 +3,217 @@
 namespace rankone::routing {
 namespace {
 
-bool name_has(const Weight& weight, Vocabulary components) {
-  // An adapter's first factor feeds all the parts alike.
-  return has_component(weight.name, components) && !has_component(weight.name, {"lora_a"});
-}
-
-bool names_key_and_value(const Weight& weight) {
-  return name_has(weight, {"kv", "to_kv", "kv_proj"});
-}
-
-/// Layers of these names interleave their parts, and models differ in how.
-bool names_interleaved_parts(const Weight& weight) {
-  return name_has(weight, {"query_key_value", "linear_qkv"});
-}
-
-bool is_torchs(const Weight& weight) {
-  return weight.layer && base_layer(*weight.layer).is({"nn.MultiheadAttention"});
-}
-
-std::optional<int64_t> input_size(const Module* layer) {
-  return layer ? layer->integer({"in_features", "nx", "in_channels"}) : std::nullopt;
-}
-
 bool class_starts_with(const Module& block, Vocabulary starts) {
   return std::ranges::any_of(block.classes, [&](const std::string& own) {
     return std::ranges::any_of(starts, [&](auto start) { return own.starts_with(start); });
   });
 }
 
-/// How many times (query, key, value) repeats along the outputs, or 0 if that is not known.
-int64_t repeats_of(const Weight& weight, const Module& block, int64_t query, int64_t key) {
-  // CodeGen shuffles its parts, and timm's layers with a `key_dim` have values of another width.
-  if (class_starts_with(block, {"CodeGen"}) || block.integer({"key_dim"})) return 0;
-  if (block.integer({"head_first"}) != 1 &&
-      !class_starts_with(
-          block, {"GPTNeoX", "GPTBigCode", "Bloom", "Persimmon", "Falcon", "MiniMaxLightning"})) {
-    return names_interleaved_parts(weight) ? 0 : 1;
+/// These give 0 where the module does not say. Its own attributes come before its configuration's.
+int64_t own_head_count(const Module& block) {
+  return block
+      .integer({"num_heads", "num_attention_heads", "n_heads", "n_head", "heads", "nhead", "nheads",
+                "num_head", "num_q_heads", "num_query_heads", "n_q_heads", "head_count"})
+      .value_or(0);
+}
+
+int64_t head_count(const Module& block) {
+  const int64_t own = own_head_count(block);
+  return own > 0 ? own
+                 : block.integer({"config.num_heads", "config.num_attention_heads"}).value_or(0);
+}
+
+int64_t key_head_count(const Module& block) {
+  return block
+      .integer({"num_key_value_heads", "num_kv_heads", "kv_heads", "n_kv_heads", "n_kv_head",
+                "n_local_heads", "config.num_key_value_heads"})
+      .value_or(0);
+}
+
+int64_t head_size(const Module& block) {
+  return block
+      .integer({"qk_head_dim", "dim_head_qk", "head_dim", "attention_head_size", "head_size",
+                "dim_head", "d_head", "key_value_proj_dim"})
+      .value_or(0);
+}
+
+/// The parts once for each head, or none unless they fill the outputs exactly.
+Parts repeated(const Parts& parts, int64_t count, int64_t outputs) {
+  int64_t total = 0;
+  for (const Part& part : parts) {
+    if (part.outputs <= 0) return {};
+    total += part.outputs;
   }
-  const auto heads = block.integer(
-      {"num_heads", "num_attention_heads", "config.num_heads", "config.num_attention_heads"});
-  return key * heads.value_or(0) / query;
+  Parts all;
+  for (int64_t i = 0; i < count && total * count == outputs; ++i) {
+    all.insert(all.end(), parts.begin(), parts.end());
+  }
+  return all;
+}
+
+/// Models that order their parts in ways of their own, where only names show it.
+bool resembles_an_odd_layer(const Module& block) {
+  const Module* outer = block.parent;
+  const Module* mlp = outer ? outer->child({"mlp"}) : nullptr;
+  return block.child({"rel_pos", "pos_embed", "output_gate"}) ||  // MaxViT, HaloNet, MiniMax
+         block.parameter({"attention_biases"}) ||                 // LeViT
+         (outer && outer->child({"cpe1"})) ||                     // DaViT
+         (mlp && mlp->child({"fc_in"}));                          // CodeGen
+}
+
+/// A query that is twice as wide as what it attends to, with keys as wide as the values, has a
+/// gate.
+Parts query_parts(const Projection& projection, int64_t outputs) {
+  const int64_t gate = projection.attended.value_or(0);
+  const bool is_doubled =
+      outputs == 2 * gate && projection.key && projection.key == projection.value;
+  if (!is_doubled && !has_word({projection.name}, {"gate"})) return {{'q', outputs}};
+  const int64_t heads = head_count(*projection.block);
+  if (heads <= 0 || !class_starts_with(*projection.block,
+                                       {"Qwen3Next", "Qwen3_5", "Qwen4", "MiniCPM5Moe", "AXK2"})) {
+    return {};
+  }
+  return repeated({{'q', (outputs - gate) / heads}, {'g', gate / heads}}, heads, outputs);
+}
+
+/// Layers whose values are not as wide as their keys say so. Others give nothing.
+std::optional<Parts> parts_of_own_widths(const Projection& projection, int64_t outputs) {
+  const Module& block = *projection.block;
+  const int64_t heads = std::max<int64_t>(1, head_count(block));
+  const auto size = [&](std::string_view name) { return block.integer({name}).value_or(0); };
+  if (projection.holds == "kv" && has_word({projection.name}, {"a", "b"})) {  // latent attention
+    return has_word({projection.name}, {"a"})
+               ? repeated({{'g', size("kv_lora_rank")}, {'k', size("qk_rope_head_dim")}}, 1,
+                          outputs)
+               : repeated({{'k', size("qk_nope_head_dim")}, {'v', size("v_head_dim")}}, heads,
+                          outputs);
+  }
+  const int64_t key = block.integer({"key_dim", "dim_head_qk"}).value_or(0);
+  if (key == 0) return std::nullopt;
+  const int64_t value =
+      block.integer({"dim_head_v"}).value_or(projection.attended.value_or(0) / heads);
+  if (block.is({"BottleneckAttn"})) {
+    return repeated({{'q', key * heads}, {'k', key * heads}, {'v', value * heads}}, 1, outputs);
+  }
+  if (!block.is({"HaloAttn"}) && !block.parameter({"attention_biases"})) return Parts();
+  if (projection.holds == "kv") return repeated({{'k', key}, {'v', value}}, heads, outputs);
+  return repeated({{'q', key}, {'k', key}, {'v', value}}, heads, outputs);
+}
+
+/// Whether the module agrees that the keys are narrower than the queries.
+bool has_grouped_queries(const Weight& weight, int64_t query, int64_t key, int64_t inputs) {
+  const Module& block = *weight.projection.block;
+  if (!weight.is_typed() || !weight.projection.attended) return false;
+  if (const int64_t key_heads = key_head_count(block)) {
+    return key * head_count(block) == query * key_heads || key == key_heads * head_size(block);
+  }
+  if (const auto groups = block.integer({"num_key_value_groups"})) return key * *groups == query;
+  // Where equal thirds fit as well, the output projection may be some other layer's.
+  return head_count(block) == 0 && query + 2 * key != 3 * inputs;
+}
+
+Parts query_key_and_value(const Weight& weight, int64_t outputs, int64_t query, int64_t inputs) {
+  const Module& block = *weight.projection.block;
+  const int64_t key = (outputs - query) / 2;
+  if (key <= 0 || query <= 0 || query % key != 0) return {};
+  if (key != query && !has_grouped_queries(weight, query, key, inputs)) return {};
+  // CodeGen shuffles its parts, and DaViT's scores come from what it calls keys and values.
+  if (class_starts_with(block, {"CodeGen"}) || block.is({"ChannelAttention"})) return {};
+  int64_t repeats = 1;
+  if (block.integer({"head_first"}) == 1 ||
+      class_starts_with(block, {"GPTNeoX", "GPTBigCode", "Bloom", "Persimmon", "Falcon",
+                                "MiniMaxLightning", "DisentangledSelf"})) {
+    repeats = key * head_count(block) / query;
+  } else if (is_one_of(weight.projection.name, {"query_key_value", "linear_qkv", "in_proj"})) {
+    return {};  // Layers of these names interleave their parts, and models differ in how.
+  }
+  if (repeats <= 0) return {};
+  return repeated({{'q', query / repeats}, {'k', key / repeats}, {'v', key / repeats}}, repeats,
+                  outputs);
 }
 
 }  // namespace
 
-bool is_fused(const Weight& weight) {
-  return weight.named == NameRole::QueryKeyValue || names_key_and_value(weight) ||
-         names_interleaved_parts(weight) || (is_torchs(weight) && name_has(weight, {"lora_b"}));
-}
-
 bool is_stored_transposed(const Weight& weight) {
-  if (weight.layer || weight.shape.size() != 2) return weight.transposed;
+  if (weight.is_typed() || weight.shape.size() != 2) return weight.transposed;
   const int64_t rows = weight.shape[0];
   return weight.name.ends_with("c_attn.weight") &&
          (weight.shape[1] == 2 * rows || weight.shape[1] == 3 * rows);
 }
 
-std::vector<Part> fused_parts(const Weight& weight, bool transposed) {
-  const int64_t outputs = weight.shape[transposed ? 1 : 0];
-  if (is_torchs(weight)) return {{outputs / 3, true}, {outputs / 3, true}, {outputs / 3, false}};
-  const int64_t inputs = input_size(weight.layer).value_or(weight.shape[transposed ? 0 : 1]);
-  const Module unknown;
-  const Module& block = weight.layer && weight.layer->parent ? *weight.layer->parent : unknown;
-  // The output projection takes what the queries attend to, so it has the queries' width.
-  const auto known_width = input_size(
-      block.child({"o_proj", "out_proj", "c_proj", "proj", "projection", "dense", "Wo", "wo"}));
-  const int64_t query = known_width.value_or(inputs);
+Parts parts_of(const Weight& weight, bool transposed) {
+  const Projection& projection = weight.projection;
+  const Module& block = *projection.block;
+  const int64_t outputs = weight.outputs(transposed);
+  if (projection.has_unknown_order) return {};
+  if (projection.is_first_factor)
+    return {{projection.holds.size() == 1 ? projection.holds[0] : 'g', outputs}};
+  if (projection.holds == "q") return query_parts(projection, outputs);
+  if (projection.holds == "qk" && outputs == 2 * projection.value.value_or(0)) {
+    return {{'q', outputs / 2}, {'k', outputs / 2}};
+  }
+  // Reformer's queries are its keys too.
+  if (projection.holds.size() == 1 || projection.holds == "qk")
+    return {{projection.holds[0], outputs}};
+  if (projection.name == "in_proj_weight") {
+    return repeated({{'q', outputs / 3}, {'k', outputs / 3}, {'v', outputs / 3}}, 1, outputs);
+  }
+  if (auto parts = parts_of_own_widths(projection, outputs)) return *std::move(parts);
+  if (!weight.is_typed() && resembles_an_odd_layer(block)) return {};
 
-  // GPT-2's cross-attention keeps only the key and the value in `c_attn`.
-  if (names_key_and_value(weight) || block.child({"q_attn"}) ||
-      (!weight.layer && name_has(weight, {"c_attn"}) && outputs == 2 * query)) {
-    if (outputs != 2 * query) return {};
-    return {{query, true}, {query, false}};
+  const int64_t inputs = weight.layer->integer({"in_features", "nx", "in_channels"})
+                             .value_or(weight.shape[transposed ? 0 : 1]);
+  // The output projection takes what the queries attend to, so it has the queries' width.
+  const int64_t counted = head_count(block) * head_size(block);
+  const int64_t query = projection.attended.value_or(counted > 0 ? counted : inputs);
+  // GPT-2's cross-attention and GCViT's global attention keep only the key and the value here.
+  if (projection.holds == "kv" || block.child({"q_attn"}) || block.integer({"use_global"}) == 1 ||
+      (!weight.is_typed() && projection.name == "c_attn" && transposed && outputs == 2 * query)) {
+    if (projection.query.value_or(query) != query) return {};
+    return repeated({{'k', query}, {'v', query}}, 1, outputs);
   }
-  const int64_t key = (outputs - query) / 2;
-  if (key <= 0 || query <= 0 || query + 2 * key != outputs || query % key != 0) return {};
-  // Where equal thirds fit as well, that width may be some other layer's.
-  const bool may_be_thirds = outputs == 3 * inputs && !block.integer({"num_key_value_groups"});
-  if (key != query && (!known_width || may_be_thirds)) return {};
-  const int64_t repeats = repeats_of(weight, block, query, key);
-  std::vector<Part> parts;
-  for (int64_t repeat = 0; repeat < repeats; ++repeat) {
-    parts.insert(parts.end(),
-                 {{query / repeats, true}, {key / repeats, true}, {key / repeats, false}});
+  return query_key_and_value(weight, outputs, query, inputs);
+}
+
+int64_t outputs_of(const Parts& parts, char holds) {
+  int64_t total = 0;
+  for (const Part& part : parts) total += part.holds == holds ? part.outputs : 0;
+  return total;
+}
+
+Parts heads_of(const Weight& weight, const Parts& parts) {
+  const Projection& projection = weight.projection;
+  const Module& block = *projection.block;
+  // Latent attention's first factor has one key for all heads.
+  if (parts.front().holds == 'g') return parts;
+  if (parts.size() > 3 && (projection.holds != "qkv" || parts[0].outputs == parts[1].outputs)) {
+    return parts;
   }
-  return parts;
+  const auto width = [&](char holds, std::optional<int64_t> separate) {
+    const int64_t own = outputs_of(parts, holds);
+    return own > 0 ? own : separate.value_or(0);
+  };
+  const int64_t key = width('k', projection.key), value = width('v', projection.value);
+  const int64_t query = width('q', projection.query ? projection.query : projection.attended);
+  // A second, narrower pair of projections has heads of its own.
+  if (projection.holds == "k" && projection.key != key) return {};
+  const int64_t count = head_count(block);
+  int64_t size = head_size(block);
+  if (size <= 0 && count > 0 && query % count == 0) size = query / count;
+  if (size <= 0) return {};
+  // A gate doubles the query's projection.
+  const int64_t counted = own_head_count(block) * size;
+  if (counted > 0 && query > 0 && query != counted && query != 2 * counted) return {};
+
+  Parts heads;
+  for (const Part& part : parts) {
+    const bool is_other_width = part.holds == 'v' && key > 0 && value != key;
+    if (is_other_width && value * size % key != 0) return {};
+    const int64_t own_size = is_other_width ? value * size / key : size;
+    if (own_size <= 0 || part.outputs % own_size != 0) return {};
+    heads.insert(heads.end(), part.outputs / own_size, {part.holds, own_size});
+  }
+  return heads;
 }
 
 }  // namespace rankone::routing

@@ -2,20 +2,26 @@
 
 #include "routing/weights.h"
 
-// Finds the query, key and value parts of a fused attention projection.
+// How the outputs of an attention projection divide into queries, keys and values.
 namespace rankone::routing {
 
 struct Part {
+  char holds;  ///< q, k, v, or g for a gate and whatever else.
   int64_t outputs;
-  bool is_query_or_key;
 };
 
-bool is_fused(const Weight& weight);
+using Parts = std::vector<Part>;
 
 /// With only a name to go by, the shape tells: a fused projection has more outputs.
 bool is_stored_transposed(const Weight& weight);
 
 /// The parts in storage order, or none where that order is not certain.
-std::vector<Part> fused_parts(const Weight& weight, bool transposed);
+Parts parts_of(const Weight& weight, bool transposed);
+
+/// The same outputs with one part a head, or none where the layer does not say how wide a head is.
+Parts heads_of(const Weight& weight, const Parts& parts);
+
+/// How many outputs hold this letter.
+int64_t outputs_of(const Parts& parts, char holds);
 
 }  // namespace rankone::routing

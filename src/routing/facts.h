@@ -22,7 +22,6 @@ struct Parameter {
   std::string name;
   Shape shape;
   bool trainable = true;
-  bool is_marked_undecayed = false;  ///< It has the attribute `_no_weight_decay`.
 };
 
 struct Module {
@@ -67,6 +66,7 @@ struct Facts {
   bool trainable = true;
   std::vector<std::string> other_names;  ///< Of a tied weight.
   std::shared_ptr<const Model> model;    ///< Where the weight came from a module.
+  bool is_marked_undecayed = false;      ///< It has the attribute `_no_weight_decay`.
 };
 
 }  // namespace rankone::routing

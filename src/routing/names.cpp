@@ -1,52 +1,16 @@
 #include "routing/names.h"
 
-#include <algorithm>
-#include <string>
-#include <vector>
-
 namespace rankone::routing {
 namespace {
 
-/// The components that lead to the layer a tensor belongs to, without what torch's wrappers and
-/// parametrizations and PEFT's adapters put after the layer's name.
-Words layer_path(Words path) {
-  const auto is_adapter = [](const std::string& component) {
-    return component.starts_with("lora_") || component == "modules_to_save";
-  };
-  path.erase(std::ranges::find_if(path, is_adapter), path.end());
-  std::erase_if(path, [](const std::string& component) {
-    return is_one_of(component,
-                     {"weight", "weight_orig", "weight_v", "parametrizations", "original",
-                      "original1", "base_layer", "original_module", "_orig_mod",
-                      "_fsdp_wrapped_module", "_checkpoint_wrapped_module"});
-  });
-  return path;
-}
-
 bool is_norm_or_bias(std::string_view layer) {
-  // Weight normalization keeps its gain in `weight_g` or `original0`.
-  if (is_one_of(layer, {"weight_g", "original0", "a_log"})) return true;
+  // Weight normalization keeps its gain in `weight_g` or `original0`. A_log and D are Mamba's.
+  if (is_one_of(layer, {"weight_g", "original0", "a_log", "a_logs"})) return true;
   const Words words = words_of(layer);
   if (is_one_of(words.back(), {"proj", "projection", "linear", "conv", "fc"})) return false;
   return has_one_of(words, {"bias", "biases", "ln", "bn", "gamma", "beta", "gain", "scale"}) ||
+         layer == "alpha" ||
          std::ranges::any_of(words, [](const auto& word) { return word.ends_with("norm"); });
-}
-
-NameRole attention_role(std::string_view layer) {
-  // "query_key_value" is left out: its users interleave the three parts head by head.
-  if (is_one_of(layer, {"c_attn", "in_proj_weight", "w_pack", "att_proj"})) {
-    return NameRole::QueryKeyValue;
-  }
-  Words words = words_of(layer);
-  std::erase_if(words, [](const std::string& word) {
-    return is_one_of(word, {"proj", "projection", "lin", "linear", "dense", "fc", "layer", "attn",
-                            "weight", "to", "w", "a", "b", "c"});
-  });
-  if (words.size() != 1) return NameRole::Other;
-  if (is_one_of(words[0], {"q", "wq", "query"})) return NameRole::Query;
-  if (is_one_of(words[0], {"k", "wk", "key"})) return NameRole::Key;
-  if (is_one_of(words[0], {"qkv", "wqkv"})) return NameRole::QueryKeyValue;
-  return NameRole::Other;
 }
 
 bool names_a_head(std::string_view component) {
@@ -63,22 +27,21 @@ bool is_head(const Words& path) {
   if (path.size() > 1 && names_a_head(path[path.size() - 2])) return true;
   // These also name hidden layers, but then inside a numbered or named block.
   return is_one_of(path.back(), {"fc", "output", "decoder", "output_layer", "output_projection",
-                                 "final_layer", "proj_out"}) &&
-         std::ranges::none_of(path, [](const std::string& component) {
-           return is_index(component) ||
-                  has_one_of(words_of(component), {"mlp", "ffn", "attn", "attention", "block"});
-         });
+                                 "final_layer", "proj_out", "last_linear"}) &&
+         std::ranges::none_of(path, is_index) &&
+         !has_word(path, {"mlp", "ffn", "attn", "attention", "block"});
 }
 
 bool is_embedding(std::string_view layer) {
   const Words words = words_of(layer);
   if (has_one_of(words, {"proj", "projection", "project", "projector", "linear", "dense", "mapping",
-                         "patch", "to"})) {
+                         "patch", "to", "conv", "mlp", "fc"})) {
     return false;
   }
   return has_one_of(words, {"emb", "embed", "embeds", "embedding", "embeddings", "embedder", "pos",
                             "position", "positions", "positional"}) ||
-         is_one_of(words.back(), {"token", "tokens"}) ||
+         words.back().ends_with("embedder") || is_one_of(words.back(), {"token", "tokens"}) ||
+         (has_one_of(words, {"query", "queries"}) && words.back().starts_with("feat")) ||
          is_one_of(layer, {"wte", "wpe", "shared", "cls", "latent", "latents", "codebook"});
 }
 
@@ -91,31 +54,103 @@ bool is_expert_stack(const Words& path) {
   return false;
 }
 
-}  // namespace
-
-bool has_component(std::string_view name, Vocabulary components) {
-  return has_one_of(split_lowercase(name, '.'), components);
+/// "wq", "queries" and "qcontent" give "q".
+std::string_view letters_of(std::string_view word) {
+  if (word.starts_with("w")) word.remove_prefix(1);
+  if (is_one_of(word, {"query", "queries", "toqueries", "qproj", "qcontent", "qpos"})) return "q";
+  if (is_one_of(word, {"key", "keys", "tokeys", "kproj", "kcontent", "kpos"})) return "k";
+  if (is_one_of(word, {"value", "values", "tovalues", "vproj"})) return "v";
+  if (word == "qkvs") return "qkv";
+  return is_one_of(word, {"q", "k", "v", "qk", "kv", "qkv"}) ? word : "";
 }
 
-bool names_a_convolution(std::string_view name) {
-  return split_lowercase(name, ' ').back().find("conv") != std::string::npos;
+}  // namespace
+
+Words layer_path(std::string_view name) {
+  Words path = split_lowercase(name);
+  const auto is_adapter = [](const std::string& component) {
+    return component.starts_with("lora_") || component == "token_adapter";
+  };
+  path.erase(std::ranges::find_if(path, is_adapter), path.end());
+  // The adapter's own name follows this one.
+  const auto copy = std::ranges::find(path, "modules_to_save");
+  if (path.end() - copy > 1) path.erase(copy, copy + 2);
+  std::erase_if(path, [](const std::string& component) {
+    return is_one_of(component,
+                     {"weight", "weight_orig", "weight_v", "parametrizations", "original",
+                      "original1", "base_layer", "original_module", "_orig_mod",
+                      "_fsdp_wrapped_module", "_checkpoint_wrapped_module"});
+  });
+  return path;
+}
+
+bool has_word(const Words& path, Vocabulary words) {
+  return std::ranges::any_of(path, [&](auto& part) { return has_one_of(words_of(part), words); });
+}
+
+bool names_outputs(std::string_view component) {
+  const Words words = words_of(component);
+  if (has_one_of(words, {"multi", "attn", "attention", "projects"})) return false;
+  return names_a_head(component) ||
+         has_one_of(words,
+                    {"head", "heads", "classifier", "classifiers", "classif", "classification",
+                     "regressor", "predictor", "prediction", "predictions", "pred", "score",
+                     "logits", "aux", "auxlogits", "actor", "critic", "policy", "readout"}) ||
+         is_one_of(component, {"class_embed", "bbox_embed", "conv_out", "conv_post", "outc"});
+}
+
+bool names_a_table(std::string_view component) {
+  return has_one_of(
+             words_of(component),
+             {"rel",      "rpe",       "ape",        "table",    "query",     "queries", "latent",
+              "latents",  "prompt",    "prompts",    "register", "registers", "probe",   "slots",
+              "codebook", "codebooks", "prototypes", "anchors",  "memory",    "pe"}) &&
+         !has_one_of(words_of(component), {"weight", "w", "proj", "projection", "kernel"});
+}
+
+ProjectionName projection_name(std::string_view component) {
+  if (is_one_of(split_lowercase(component).front(),
+                {"c_attn", "in_proj_weight", "w_pack", "att_proj"})) {
+    return {"qkv", true};
+  }
+  ProjectionName name{"", true};
+  for (const std::string& word : words_of(component)) {
+    const std::string_view letters = letters_of(word);
+    name.holds += letters;
+    if (letters.empty() &&
+        !is_one_of(word, {"proj", "project", "projection", "lin", "linear", "dense", "fc", "layer",
+                          "attn", "weight", "to", "w", "a", "b", "c"})) {
+      name.is_exact = false;
+    }
+  }
+  return is_one_of(name.holds, {"q", "k", "v", "qk", "kv", "qkv"}) ? name : ProjectionName();
 }
 
 NameRole role_of_name(std::string_view name) {
-  const Words components = split_lowercase(name, '.');
+  const Words components = split_lowercase(name);
   if (components.back() == "bias") return NameRole::NormOrBias;
-  if (has_one_of(components, {"lora_embedding_a", "lora_embedding_b"})) return NameRole::Embedding;
-  const Words path = layer_path(components);
+  if (has_one_of(components, {"lora_embedding_a", "lora_embedding_b", "trainable_tokens_delta"})) {
+    return NameRole::Embedding;
+  }
+  const Words path = layer_path(name);
   if (path.empty()) return NameRole::Other;
 
   if (is_norm_or_bias(path.back())) return NameRole::NormOrBias;
-  if (const NameRole role = attention_role(path.back()); role != NameRole::Other) {
-    // An adapter's first factor feeds query, key and value alike, so it has no parts.
-    const bool shared = role == NameRole::QueryKeyValue && has_one_of(components, {"lora_a"});
-    return shared ? NameRole::Other : role;
+  if (const auto [holds, is_exact] = projection_name(path.back()); is_exact && holds != "v") {
+    if (holds.size() == 1) return holds == "q" ? NameRole::Query : NameRole::Key;
+    // An adapter's first factor feeds all parts alike, and "query_key_value" interleaves them.
+    const bool has_blocks = holds == "qkv" && !has_one_of(components, {"lora_a"}) &&
+                            !is_one_of(path.back(), {"query_key_value", "linear_qkv"});
+    return has_blocks ? NameRole::QueryKeyValue : NameRole::Other;
   }
-  if (is_head(path)) return NameRole::Head;
-  if (is_embedding(path.back())) return NameRole::Embedding;
+  // A head may hold tables of its own, such as "head.pos_embed".
+  const bool is_table = components.back() == path.back() && is_embedding(path.back());
+  if (is_head(path) && !is_table) return NameRole::Head;
+  // A list of tables is named as a whole.
+  const auto named = std::find_if(path.rbegin(), path.rend(), [](const std::string& component) {
+    return !is_index(component) && component != "weights";
+  });
+  if (named != path.rend() && is_embedding(*named)) return NameRole::Embedding;
   return is_expert_stack(path) ? NameRole::Experts : NameRole::Other;
 }
 

@@ -1,5 +1,6 @@
 #include "routing/route.h"
 
+#include <tuple>
 #include <utility>
 
 #include "routing/attention.h"
@@ -10,11 +11,13 @@ namespace {
 using Rules = std::vector<std::string>;
 
 constexpr const char* kRuleGiven = "rule given";
-constexpr const char* kUnknownParts = "fused attention whose parts are in an unknown order";
+
+enum class Doubt : uint8_t { None, Parts, Heads, Layer };
 
 struct Choice {
   Treatment treatment;
   std::string reason;
+  Doubt doubt = Doubt::None;
 };
 
 bool is_adam(const Treatment& treatment, const Request& request) {
@@ -23,29 +26,92 @@ bool is_adam(const Treatment& treatment, const Request& request) {
 
 /// The user's group keys, over what was inferred about the weight.
 Treatment treatment_of(const Weight& weight, Rules rules, const Request& request) {
-  return {std::move(rules), request.layout ? request.layout : weight.layout,
-          request.transposed.value_or(weight.transposed), request.split};
+  Treatment treatment{std::move(rules), request.layout ? request.layout : weight.layout,
+                      request.transposed.value_or(weight.transposed), request.split};
+  if (weight.flat_experts > 0 && treatment.split.empty() && !treatment.transposed &&
+      treatment.rules.size() == 1) {
+    treatment.split.assign(weight.flat_experts, weight.shape[0] / weight.flat_experts);
+  }
+  return treatment;
 }
+
+bool is_query_or_key(const Part& part) { return part.holds == 'q' || part.holds == 'k'; }
+
+std::string describe(const Parts& parts) {
+  if (parts.size() > 3) return "interleaved by head";
+  if (parts.size() == 3) return "query, key and value";
+  if (parts.size() == 1) {
+    return parts[0].holds == 'q' ? "query" : parts[0].holds == 'k' ? "key" : "value";
+  }
+  if (parts[1].holds == 'v') return "key and value";
+  return parts[0].holds == 'q' && parts[1].holds == 'k' ? "query and key"
+                                                        : "query or key, and other outputs";
+}
+
+/// Cuts a projection as far as the request asks. OAM's Adam takes all but the queries and keys.
+Choice divide(const Weight& weight, Parts parts, bool transposed, const Request& request) {
+  Choice choice{{{}, weight.layout, transposed}, describe(parts)};
+  bool keeps_whole_rate = request.split_attention != SplitAttention::No && parts.size() > 3 &&
+                          request.takes != Takes::QueryAndKey;
+  if (request.split_attention == SplitAttention::Heads && !weight.projection.is_first_factor) {
+    if (Parts heads = heads_of(weight, parts); heads.empty()) {
+      choice.reason += ", with heads of unknown size";
+      choice.doubt = Doubt::Heads;
+    } else {
+      choice.reason += parts.size() > 3 ? "" : ", one matrix a head";
+      parts = std::move(heads);
+      keeps_whole_rate = parts.size() > 1;
+    }
+  }
+  Treatment& treatment = choice.treatment;
+  for (const Part& part : parts) {
+    const bool is_own = is_query_or_key(part) || request.takes != Takes::QueryAndKey;
+    treatment.rules.push_back(is_own ? request.own_rule : request.adam_rule);
+    if (parts.size() > 1) treatment.split.push_back(part.outputs);
+    if (keeps_whole_rate) treatment.split_of.push_back(outputs_of(parts, part.holds));
+  }
+  if (std::ranges::count(treatment.rules, request.adam_rule) == 0) treatment.rules.resize(1);
+  return choice;
+}
+
+constexpr const char* kUnknownParts = "fused attention whose parts are in an unknown order";
 
 Choice choose_for_attention(const Weight& weight, const Request& request) {
   const std::string &own = request.own_rule, &adam = request.adam_rule;
-  const bool is_matrix = weight.role == Role::Matrix;
-  if (is_matrix && (weight.named == NameRole::Query || weight.named == NameRole::Key)) {
-    return {treatment_of(weight, {own}, request), weight.named == NameRole::Key ? "key" : "query"};
-  }
-  if (is_matrix && request.split.size() == 3 && (is_fused(weight) || weight.name.empty())) {
+  const Projection& projection = weight.projection;
+  Choice neither{{{adam}}, "neither query nor key"};
+  if (weight.role != Role::Matrix) return neither;
+  const bool is_fused = projection.holds.size() > 1 && !projection.is_first_factor;
+  if (request.split.size() == 3 && (is_fused || weight.name.empty())) {
     return {treatment_of(weight, {own, own, adam}, request), "query, key and value"};
   }
-  if (!is_matrix || !is_fused(weight)) return {{{adam}}, "neither query nor key"};
-  Treatment treatment{{}, weight.layout, request.transposed.value_or(is_stored_transposed(weight))};
-  for (const Part& part : fused_parts(weight, treatment.transposed)) {
-    treatment.rules.push_back(part.is_query_or_key ? own : adam);
-    treatment.split.push_back(part.outputs);
+  if (projection.holds.empty()) return neither;
+  const bool transposed = request.transposed.value_or(is_stored_transposed(weight));
+  Parts parts = parts_of(weight, transposed);
+  if (parts.empty()) return {{{adam}}, kUnknownParts, Doubt::Parts};
+  if (std::ranges::none_of(parts, is_query_or_key)) return neither;
+  if (std::ranges::all_of(parts, is_query_or_key) && (!request.split.empty() || request.layout)) {
+    return {treatment_of(weight, {own}, request), describe(parts)};
   }
-  const size_t count = treatment.split.size();
-  if (count == 0) return {{{adam}}, kUnknownParts};
-  if (count == 2) return {treatment, "key and value"};
-  return {treatment, count == 3 ? "query, key and value" : "interleaved by head"};
+  return divide(weight, std::move(parts), transposed, request);
+}
+
+/// A weight that gets the optimizer's own rule throughout.
+Choice choose_matrices(const Weight& weight, const std::string& reason, const Request& request) {
+  Choice whole{treatment_of(weight, {request.own_rule}, request), reason};
+  const Projection& projection = weight.projection;
+  if (request.split_attention == SplitAttention::No || !request.split.empty() ||
+      request.layout == "stack" || projection.holds.empty() || projection.is_first_factor) {
+    return whole;
+  }
+  const bool transposed = request.transposed.value_or(is_stored_transposed(weight));
+  Parts parts = parts_of(weight, transposed);
+  if (parts.empty()) return {whole.treatment, kUnknownParts, Doubt::Parts};
+  Request plain = request;
+  plain.takes = Takes::HiddenMatrices;
+  Choice divided = divide(weight, std::move(parts), transposed, plain);
+  if (divided.doubt != Doubt::None) return {whole.treatment, divided.reason, divided.doubt};
+  return divided.treatment.split.empty() ? whole : divided;
 }
 
 Choice choose(const Weight& weight, const Request& request) {
@@ -53,12 +119,16 @@ Choice choose(const Weight& weight, const Request& request) {
   const bool takes_all = request.takes == Takes::Everything;
   if (const Rules& rules = request.rules; !rules.empty()) {
     const bool is_entrywise = rules.size() == 1 && (takes_all || rules[0] == request.adam_rule);
+    if (!is_entrywise && rules == Rules{request.own_rule}) {
+      return choose_matrices(weight, kRuleGiven, request);
+    }
     return {treatment_of(is_entrywise ? Weight() : weight, rules, request), kRuleGiven};
   }
   if (takes_all) return {treatment_of({}, {request.own_rule}, request), "takes every parameter"};
   if (request.takes == Takes::QueryAndKey) return choose_for_attention(weight, request);
-  if (weight.role != Role::Matrix) return {{{request.adam_rule}}, weight.reason};
-  return {treatment_of(weight, {request.own_rule}, request), weight.reason};
+  if (weight.role == Role::Matrix) return choose_matrices(weight, weight.reason, request);
+  if (weight.is_in_doubt) return {{{request.adam_rule}}, "unsure: " + weight.reason, Doubt::Layer};
+  return {{{request.adam_rule}}, weight.reason};
 }
 
 /// Flattening changes nothing for a matrix, so the two can share a group.
@@ -88,6 +158,22 @@ std::string bare_model_doubt(const Request& request) {
          "\" instead of AdamW. Pass the module itself, or give each group a `rule`.";
 }
 
+std::string text_of(Doubt doubt, const Words& names, const Request& request) {
+  const std::string list = names.front() + " (" + std::to_string(names.size()) + " such weights)";
+  if (doubt == Doubt::Layer) {
+    return "cannot tell from names what kind of layer holds " + list +
+           ", so they get AdamW. Pass the module itself, or give them a `rule`.";
+  }
+  if (doubt == Doubt::Heads) {
+    return "cannot tell where the heads lie in " + list + ", so they stay whole. Pass a module " +
+           "whose attention layers have `num_heads`, or pass the weights in a group with `split`.";
+  }
+  return "cannot tell where query, key and value lie in " + list +
+         (request.takes == Takes::QueryAndKey && request.rules.empty()
+              ? ", so they get Adam. Pass them in a group with `split` and one `rule` a part."
+              : ", so they stay whole. Pass them in a group with `split`.");
+}
+
 }  // namespace
 
 std::vector<Group> merge_groups(std::vector<Group> alone, const Request& request) {
@@ -101,7 +187,8 @@ std::vector<Group> merge_groups(std::vector<Group> alone, const Request& request
     group->members.push_back(std::move(one.members.front()));
   }
   std::ranges::stable_sort(groups, {}, [&](const Group& group) {
-    return std::pair(is_adam(group.treatment, request), group.treatment.is_undecayed);
+    const Treatment& treatment = group.treatment;
+    return std::tuple(is_adam(treatment, request), treatment.role, treatment.is_undecayed);
   });
   if (groups.empty()) {
     const Rules rules = request.rules.empty() ? Rules{request.own_rule} : request.rules;
@@ -112,23 +199,23 @@ std::vector<Group> merge_groups(std::vector<Group> alone, const Request& request
 
 Routes route(std::span<const Facts> facts, const Request& request) {
   std::vector<Group> alone;
-  std::vector<std::string> unknown;
+  std::map<Doubt, Words> doubted;
+  bool has_attention = false;
   for (const Weight& weight : read_weights(facts, request.layout.has_value())) {
     const size_t position = alone.size();
-    Choice choice = choose(weight, request);
-    Treatment& treatment = choice.treatment;
-    treatment.is_undecayed =
-        request.separates_undecayed && is_adam(treatment, request) && weight.shape.size() < 2;
-    if (choice.reason == kUnknownParts && facts[position].trainable) unknown.push_back(weight.name);
-    alone.push_back({std::move(treatment), {{position, choice.reason, weight.name.empty()}}});
+    auto [treatment, reason, doubt] = choose(weight, request);
+    if (is_adam(treatment, request)) {
+      treatment.is_undecayed = request.separates_undecayed && weight.is_undecayed;
+      const Role role = weight.role == Role::Matrix ? Role::Vector : weight.role;
+      if (std::ranges::count(request.separated_roles, role) > 0) treatment.role = role;
+    }
+    if (doubt != Doubt::None && facts[position].trainable) doubted[doubt].push_back(weight.name);
+    has_attention |= !weight.projection.holds.empty() || !request.split.empty();
+    alone.push_back({std::move(treatment), {{position, std::move(reason), weight.name.empty()}}});
   }
-  Routes routes{merge_groups(std::move(alone), request)};
-  if (!unknown.empty()) {
-    routes.doubts.push_back("cannot tell where query, key and value lie in " + unknown.front() +
-                            " (" + std::to_string(unknown.size()) +
-                            " such weights), so they get Adam. Pass them in a group with `split` "
-                            "and one `rule` a part.");
-  }
+  Routes routes{merge_groups(std::move(alone), request), {}, has_attention};
+  for (const auto& [doubt, names] : doubted)
+    routes.doubts.push_back(text_of(doubt, names, request));
   if (got_bare_model({&routes, 1}, request)) routes.doubts.push_back(bare_model_doubt(request));
   return routes;
 }
@@ -145,6 +232,13 @@ std::vector<std::string> doubts_of_optimizer(std::span<const Routes> routes,
     }
   }
   if (got_bare_model(routes, request)) return {bare_model_doubt(request)};
+  if (request.split_attention != SplitAttention::No && !only_adam &&
+      request.takes == Takes::HiddenMatrices &&
+      std::ranges::none_of(routes, &Routes::has_attention)) {
+    return {
+        "found no attention layer, so split_attention has no effect. Pass the module, or pass its "
+        "projections in a group with `split`."};
+  }
   if (!chose_any || !only_adam) return {};
   const bool is_python = request.language == Language::Python;
   const std::string rule =

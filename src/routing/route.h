@@ -63,13 +63,14 @@ struct Routes {
   /// Never empty, and the first stands for the user's group. The order keys the random streams.
   std::vector<Group> groups;
   std::vector<std::string> doubts;  ///< Warnings, each to follow the optimizer's name.
+  bool has_attention = false;       ///< Found, or split by the user.
 };
 
 /// Routes one of the user's groups, whose weights are listed once each.
 Routes route(std::span<const Facts> facts, const Request& request);
 
 /// Joins groups of one weight each: matrix rules in order of first appearance, then Adam, then Adam
-/// without decay. Stored checkpoints depend on that order.
+/// without decay, then the same for each separated role. Stored checkpoints depend on that order.
 std::vector<Group> merge_groups(std::vector<Group> alone, const Request& request);
 
 /// Warnings that need all of a new optimizer's groups, such as that no weight got its own rule.

@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
+#include <array>
 #include <fstream>
+#include <iterator>
 #include <map>
 #include <sstream>
 
@@ -17,16 +19,21 @@ namespace nn = torch::nn;
 
 struct Case {
   std::string optimizer, source, title;
-  std::vector<std::string> lines;
+  Words flags, lines;
 };
+
+Words words_in(const std::string& line) {
+  std::istringstream words(line);
+  return {std::istream_iterator<std::string>(words), {}};
+}
 
 std::vector<Case> read_cases() {
   std::vector<Case> cases;
   std::ifstream file(RANKONE_CASES);
   for (std::string line; std::getline(file, line);) {
     if (line.starts_with("==")) {
-      Case& added = cases.emplace_back();
-      std::istringstream(line.substr(2)) >> added.optimizer >> added.source >> added.title;
+      const Words words = words_in(line);
+      cases.push_back({words[1], words[2], words[3], {words.begin() + 4, words.end()}, {}});
     } else if (!line.empty() && line.front() != '#') {
       cases.back().lines.push_back(line);
     }
@@ -34,71 +41,113 @@ std::vector<Case> read_cases() {
   return cases;
 }
 
-/// Adds the layer or tensor, and returns its weight.
-torch::Tensor add(nn::Module& holder, const std::string& path, const std::string& kind,
-                  const Shape& n) {
+std::shared_ptr<nn::Module> layer_of(const std::string& kind, const Shape& n) {
+  if (kind == "Linear") return nn::Linear(n[0], n[1]).ptr();
+  if (kind == "Embedding") return nn::Embedding(n[0], n[1]).ptr();
+  if (kind == "LayerNorm") return nn::LayerNorm(nn::LayerNormOptions(n)).ptr();
+  if (kind == "MultiheadAttention") return nn::MultiheadAttention(n[0], n[1]).ptr();
+  if (kind == "Conv1d") return nn::Conv1d(nn::Conv1dOptions(n[0], n[1], n[2]).groups(n[3])).ptr();
+  if (kind == "Conv2d") return nn::Conv2d(nn::Conv2dOptions(n[0], n[1], n[2]).groups(n[3])).ptr();
+  TORCH_CHECK(kind == "ConvTranspose2d", "unknown layer ", kind);
+  return nn::ConvTranspose2d(nn::ConvTranspose2dOptions(n[0], n[1], n[2]).groups(n[3])).ptr();
+}
+
+/// Adds the module, layer or tensor of a line, and returns any weight.
+torch::Tensor add(nn::Module& holder, const std::string& path, const Words& line) {
   if (const size_t dot = path.find('.'); dot != std::string::npos) {
     const std::string name = path.substr(0, dot);
     if (!holder.named_children().contains(name)) {
       holder.register_module(name, std::make_shared<nn::Module>());
     }
-    return add(*holder.named_children()[name], path.substr(dot + 1), kind, n);
+    return add(*holder.named_children()[name], path.substr(dot + 1), line);
   }
-  const auto weight_of = [&](const auto& layer) {
-    return holder.register_module(path, layer)->parameters().front();
-  };
-  if (kind == "Tensor") return holder.register_parameter(path, torch::zeros(n));
-  if (kind == "Linear") return weight_of(nn::Linear(n[0], n[1]));
-  if (kind == "Embedding") return weight_of(nn::Embedding(n[0], n[1]));
-  if (kind == "LayerNorm") return weight_of(nn::LayerNorm(nn::LayerNormOptions(n)));
-  if (kind == "MultiheadAttention") return weight_of(nn::MultiheadAttention(n[0], n[1]));
-  if (kind == "Conv1d")
-    return weight_of(nn::Conv1d(nn::Conv1dOptions(n[0], n[1], n[2]).groups(n[3])));
-  if (kind == "Conv2d")
-    return weight_of(nn::Conv2d(nn::Conv2dOptions(n[0], n[1], n[2]).groups(n[3])));
-  TORCH_CHECK(kind == "ConvTranspose2d", "unknown layer ", kind);
-  return weight_of(nn::ConvTranspose2d(nn::ConvTranspose2dOptions(n[0], n[1], n[2]).groups(n[3])));
+  if (line[1] == "Module") {
+    holder.register_module(path, std::make_shared<nn::Module>(line[2]));
+    return {};
+  }
+  Shape sizes;
+  for (size_t i = 2; is_index(line[i]); ++i) sizes.push_back(std::stoll(line[i]));
+  const auto params = line[1] == "Tensor"
+                          ? std::vector{holder.register_parameter(path, torch::zeros(sizes))}
+                          : holder.register_module(path, layer_of(line[1], sizes))->parameters();
+  for (const auto& param : params) param.set_requires_grad(!has_one_of(line, {"frozen"}));
+  return params.front();
 }
 
-std::string text_of(const Treatment& treatment) {
+/// C++ shows no attributes of a user's module, so the table's are written into the facts.
+std::shared_ptr<const Model> with_attributes(const Model& model, const Case& tested) {
+  std::vector<Module> modules = model.modules();
+  for (Module& module : modules) module.children.clear();
+  for (const std::string& line : tested.lines) {
+    const Words words = words_in(line);
+    for (size_t i = 3; i < words.size() && words[1] == "Module"; ++i) {
+      const Words item = split_lowercase(words[i], '=');
+      std::ranges::find(modules, words[0], &Module::path)->integers[item[0]] = std::stoll(item[1]);
+    }
+  }
+  return std::make_shared<const Model>(std::move(modules));
+}
+
+std::string text_of(const Treatment& treatment, const Shape& shape) {
+  constexpr std::array kRoles{"", " embedding", " head", " vector"};
   std::string text = c10::Join("/", treatment.rules);
-  if (treatment.layout) text += ' ' + *treatment.layout;
+  if (treatment.layout && shape.size() == 3) text += ' ' + *treatment.layout;
   if (treatment.transposed) text += " transposed";
   if (!treatment.split.empty()) text += ' ' + c10::Join(",", treatment.split);
-  return text;
+  if (!treatment.split_of.empty()) text += " of " + c10::Join(",", treatment.split_of);
+  text += kRoles.at(static_cast<size_t>(treatment.role.value_or(Role::Matrix)));
+  return treatment.is_undecayed ? text + " undecayed" : text;
 }
 
 Request request_of(const Case& tested) {
-  if (tested.optimizer == "OAM") return {Takes::QueryAndKey, "attention", "adam"};
-  return {Takes::HiddenMatrices, "muon", "adamw"};
+  Request request = tested.optimizer == "OAM" ? Request{Takes::QueryAndKey, "attention", "adam"}
+                                              : Request{Takes::HiddenMatrices, "muon", "adamw"};
+  request.separates_undecayed = tested.optimizer != "OAM";
+  if (has_one_of(tested.flags, {"qkv"})) request.split_attention = SplitAttention::Qkv;
+  if (has_one_of(tested.flags, {"heads"})) request.split_attention = SplitAttention::Heads;
+  if (has_one_of(tested.flags, {"roles"})) {
+    request.separated_roles = {Role::Embedding, Role::Head, Role::Vector};
+  }
+  return request;
 }
 
 class RoutingCases : public ::testing::TestWithParam<Case> {};
 
 TEST_P(RoutingCases, EachWeightGetsItsRoute) {
+  const Case& tested = GetParam();
   nn::Module model;
-  std::map<const void*, std::string> expected;
-  for (const std::string& line : GetParam().lines) {
-    std::istringstream words(line);
-    std::string path, kind;
-    words >> path >> kind;
-    const Shape sizes(std::istream_iterator<int64_t>(words), {});
-    expected[add(model, path, kind, sizes).unsafeGetTensorImpl()] =
-        line.substr(line.find("-> ") + 3);
+  std::map<const void*, std::string> lines;
+  for (const std::string& line : tested.lines) {
+    const Words words = words_in(line);
+    const auto weight = add(model, words[0], words);
+    if (weight.defined()) lines[weight.unsafeGetTensorImpl()] = line;
   }
-  const auto weights = GetParam().source == "module"
-                           ? frontend::read_weights(model)
-                           : frontend::read_weights(model.named_parameters());
-  std::vector<Facts> facts(weights.size());
-  std::ranges::transform(weights, facts.begin(), &frontend::Weight::facts);
-  for (const auto& [treatment, members] : route(facts, request_of(GetParam())).groups) {
+  const auto weights = tested.source == "module"  ? frontend::read_weights(model)
+                       : tested.source == "names" ? frontend::read_weights(model.named_parameters())
+                                                  : frontend::read_weights(model.parameters());
+  const auto& seen = weights.front().facts.model;
+  const auto described = seen ? with_attributes(*seen, tested) : nullptr;
+  std::vector<Facts> facts;
+  for (const auto& [param, known] : weights) {
+    const auto line = lines.find(param.unsafeGetTensorImpl());
+    facts.push_back(known);
+    facts.back().model = described;
+    facts.back().is_marked_undecayed =
+        line != lines.end() && has_one_of(words_in(line->second), {"marked"});
+  }
+  const Routes routes = route(facts, request_of(tested));
+  for (const auto& [treatment, members] : routes.groups) {
     for (const Member& member : members) {
-      const auto wanted = expected.extract(weights[member.position].param.unsafeGetTensorImpl());
-      if (!wanted) continue;
-      EXPECT_EQ(text_of(treatment), wanted.mapped()) << facts[member.position].name;
+      const auto found = lines.extract(weights[member.position].param.unsafeGetTensorImpl());
+      if (!found) continue;
+      const std::string& line = found.mapped();
+      EXPECT_EQ(text_of(treatment, facts[member.position].shape), line.substr(line.find("-> ") + 3))
+          << line;
     }
   }
-  EXPECT_TRUE(expected.empty());
+  EXPECT_TRUE(lines.empty());
+  const auto is_unsure = [](const std::string& doubt) { return doubt.starts_with("cannot tell"); };
+  EXPECT_EQ(std::ranges::any_of(routes.doubts, is_unsure), has_one_of(tested.flags, {"warns"}));
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, RoutingCases, ::testing::ValuesIn(read_cases()),
