@@ -18,6 +18,7 @@
 #include "engine/int8_momentum.h"
 #include "engine/path.h"
 #include "engine/rounding.h"
+#include "kernels/cpu/threads.h"
 #include "linalg/newton_schulz.h"
 #include "linalg/normalize.h"
 #include "linalg/random.h"
@@ -400,6 +401,7 @@ class PortablePath final : public Path {
   linalg::Scratch spare_{job_.options.device()};
   linalg::Scratch momenta_{job_.options.device()};
   linalg::Scratch second_moments_{job_.options.device()};
+  kernels::cpu::DenormalsAsZero denormals_{job_.options.device().is_cpu()};
 };
 
 }  // namespace

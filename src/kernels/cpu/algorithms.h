@@ -22,7 +22,7 @@ inline bool wins_in_gram_form(const TallBatch& batch) { return 8 * batch.rows > 
 
 /// These two take a float32 batch, where Isa::has_fast_products.
 void iterate_on_integers(const TallBatch& batch, const Iteration& iteration, Workspace& workspace);
-/// Returns false, and changes nothing, unless the shorter side leaves part of a panel empty.
+/// Returns false, and changes nothing, unless the shorter side fits one panel.
 bool iterate_on_thin(const TallBatch& batch, const Iteration& iteration, Workspace& workspace);
 
 }  // namespace rankone::kernels::cpu

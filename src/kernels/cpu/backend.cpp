@@ -13,14 +13,19 @@ namespace {
 /// Norms are summed chunk by chunk in a fixed order, whatever the number of threads.
 constexpr int64_t kChunk = 16384;
 
-/// Where each block's chunks start in one list of them all, and last, the length of that list.
-std::vector<int64_t> first_chunks(std::span<const Block> blocks) {
-  std::vector<int64_t> first{0};
-  for (const Block& block : blocks) {
-    first.push_back(first.back() + ceil_div(block.rows * block.columns, kChunk));
+/// The pieces of some blocks that threads take.
+struct Chunks {
+  Chunks(Pass pass, std::span<const Block> blocks, const PassArguments& arguments)
+      : length(in_whole_runs(kChunk, pass, arguments)) {
+    for (const Block& block : blocks) {
+      first.push_back(first.back() + ceil_div(block.rows * block.columns, length));
+    }
   }
-  return first;
-}
+
+  int64_t length;
+  /// Where each block's chunks start in one list of them all, and last, the length of that list.
+  std::vector<int64_t> first{0};
+};
 
 /// Elements [begin, end) of a block, whose packed values start at `packed_offset`.
 template <class T>
@@ -45,14 +50,15 @@ auto element_runner(const PassArguments& arguments) {
 }
 
 void run_chunks(Pass pass, std::span<const Block> blocks, const PassArguments& arguments,
-                const std::vector<int64_t>& first, SquareSum<double>* sums) {
+                const Chunks& chunks, SquareSum<double>* sums) {
+  const std::vector<int64_t>& first = chunks.first;
   for_each_index(first.back(), [&](int64_t chunk, int64_t) {
     const int64_t position = std::ranges::upper_bound(first, chunk) - first.begin() - 1;
     const Block& block = blocks[position];
     const int64_t size = block.rows * block.columns;
-    const int64_t begin = (chunk - first[position]) * kChunk;
+    const int64_t begin = (chunk - first[position]) * chunks.length;
     const auto sum = element_runner(arguments)(pass, block, arguments, position,
-                                               {begin, std::min(size, begin + kChunk)},
+                                               {begin, std::min(size, begin + chunks.length)},
                                                (position * size) + begin);
     if (sums != nullptr) sums[chunk] = sum;
   });
@@ -65,14 +71,16 @@ class CpuBackend final : public Backend {
 
   void run(Pass pass, std::span<const Block> blocks,
            const PassArguments& arguments) const override {
-    if (!arguments.overflowed()) run_chunks(pass, blocks, arguments, first_chunks(blocks), nullptr);
+    if (arguments.overflowed()) return;
+    run_chunks(pass, blocks, arguments, Chunks(pass, blocks, arguments), nullptr);
   }
 
   void measure(Pass pass, std::span<const Block> blocks, const PassArguments& arguments,
                NormGoal goal, Scaling* scalings, Workspace& /*workspace*/) const override {
-    const std::vector<int64_t> first = first_chunks(blocks);
+    const Chunks chunks(pass, blocks, arguments);
+    const std::vector<int64_t>& first = chunks.first;
     std::vector<SquareSum<double>> sums(first.back());
-    run_chunks(pass, blocks, arguments, first, sums.data());
+    run_chunks(pass, blocks, arguments, chunks, sums.data());
     for (size_t position = 0; position < blocks.size(); ++position) {
       auto total = SquareSum<double>::zero();
       for (int64_t i = first[position]; i < first[position + 1]; ++i) total.add(sums[i]);
@@ -91,6 +99,9 @@ class CpuBackend final : public Backend {
   bool hadamard_step(std::span<const Block> blocks, const PassArguments& arguments,
                      const TallBatch& batch, std::span<const KeySource> keys, double eps,
                      Workspace& workspace) const override {
+    // An exchange takes whole rows, which must then hold whole runs of int8 momentum.
+    const int64_t row = batch.transposed ? batch.rows : batch.columns;
+    if (in_whole_runs(row, Pass::LookAhead, arguments) != row) return false;
     const auto exchange = [&](bool produce, int64_t position, int64_t begin, int64_t end,
                               void* buffer) {
       PassArguments through_buffer = arguments;
@@ -115,6 +126,7 @@ class CpuBackend final : public Backend {
   bool iterate(const TallBatch& batch, const Iteration& steps, Workspace& memory) const override {
     return newton_schulz(batch, steps, memory);
   }
+  bool takes_narrow_momentum(int64_t scale_run) const override { return scale_run <= kSlice; }
   bool has_units(Dtype dtype) const override {
     if (dtype == Dtype::BFloat16) return current_units().bfloat16;
     return dtype != Dtype::Float16 || current_units().float16;

@@ -16,6 +16,20 @@ uint64_t key_at(std::span<const KeySource> keys, int64_t position) {
   return key_of(keys[position].stream, *keys[position].step);
 }
 
+template <class T>
+void write_signs(const HadamardWindows& windows, uint64_t key, T* signs) {
+  const T scale = 1 / std::sqrt(static_cast<T>(windows.length));
+  const T choices[] = {scale, -scale};
+  for (int index = 0; index < windows.count; ++index) {
+    for (int64_t row = 0; row < windows.length; row += 32) {
+      const uint32_t word = hadamard_sign_word(key, index, row);
+      for (int bit = 0; bit < std::min<int64_t>(32, windows.length); ++bit) {
+        *signs++ = choices[(word >> bit) & 1];
+      }
+    }
+  }
+}
+
 /// Leaves each row's factor in place of the first strip's sums of squares. A band with a sum out of
 /// range, which is rare, is measured again by `careful_norms(band, norms)`.
 template <class T>
@@ -23,19 +37,20 @@ void factors_from_squares(T* squares, int64_t strips, int64_t rows, double eps,
                           c10::function_ref<void(int64_t, T*)> careful_norms) {
   const int64_t width = panel_width<T>();
   const int64_t pitch = round_up(rows, width);
-  for_each_index(pitch / width, [&](int64_t band, int64_t) {
-    T* const sums = squares + (band * width);
-    const int64_t count = std::min(width, rows - (band * width));
+  const auto in_range = [](T sum) {
+    return sum >= NormRange<T>::kLowest && sum <= NormRange<T>::kHighest;
+  };
+  constexpr int64_t kRowsPerTask = 1024;
+  for_each_index(ceil_div(rows, kRowsPerTask), [&](int64_t task, int64_t) {
+    const int64_t begin = task * kRowsPerTask, end = std::min(rows, begin + kRowsPerTask);
     for (int64_t strip = 1; strip < strips; ++strip) {
-      for (int64_t i = 0; i < count; ++i) sums[i] += sums[(strip * pitch) + i];
+      for (int64_t i = begin; i < end; ++i) squares[i] += squares[(strip * pitch) + i];
     }
-    const auto in_range = [](T sum) {
-      return sum >= NormRange<T>::kLowest && sum <= NormRange<T>::kHighest;
-    };
-    const bool is_plain = std::all_of(sums, sums + count, in_range);
-    if (!is_plain) careful_norms(band, sums);
-    for (int64_t i = 0; i < count; ++i) {
-      sums[i] = row_factor(is_plain ? std::sqrt(sums[i]) : sums[i], static_cast<T>(eps));
+    for (int64_t first = begin; first < end; first += width) {
+      const std::span sums(squares + first, std::min(width, end - first));
+      const bool is_plain = std::ranges::all_of(sums, in_range);
+      if (!is_plain) careful_norms(first / width, sums.data());
+      for (T& sum : sums) sum = row_factor(is_plain ? std::sqrt(sum) : sum, static_cast<T>(eps));
     }
   });
 }
@@ -53,37 +68,26 @@ bool transform_panels(const TallBatch& batch, BandExchange exchange,
   const bool two_fit_l2 = panel_size * sizeof(T) <= (size_t{512} << 10);
 
   const auto normalize = [&](const PackedMatrix<T>& matrix) {
-    const uint64_t key = key_at(keys, matrix.position);
+    T* const signs = matrix.spare + (strips * matrix.panels.rows);
+    write_signs(windows, key_at(keys, matrix.position), signs);
     const auto panel = [&](int64_t strip) { return matrix.panels.data + (strip * panel_size); };
     const auto after = [&](int64_t strip) -> Span<const T> {
       return {panel(strip + 1), panel(std::min(strip + (two_fit_l2 ? 2 : 1), strips))};
     };
     for_each_index(strips, [&](int64_t strip, int64_t) {
       T* squares = matrix.spare + (strip * matrix.panels.rows);
-      loops.hadamard_forward(panel(strip), windows, key, squares, after(strip));
+      loops.hadamard_forward(panel(strip), windows, signs, squares, after(strip));
     });
     factors_from_squares<T>(matrix.spare, strips, batch.rows, eps, [&](int64_t band, T* norms) {
       loops.row_norms(matrix.panels, band, norms);
     });
     for_each_index(strips, [&](int64_t strip, int64_t) {
-      loops.hadamard_back(panel(strip), windows, key, matrix.spare, after(strip));
+      loops.hadamard_back(panel(strip), windows, signs, matrix.spare, after(strip));
     });
   };
-  const auto spare = [&](int64_t) { return strips * matrices.padded_rows(); };
+  const auto spare = [&](int64_t) { return (strips + 2) * matrices.padded_rows(); };
   matrices.for_each(is_small_to_transform(batch), spare, workspace, normalize);
   return true;
-}
-
-void write_signs(const HadamardWindows& windows, uint64_t key, float* signs) {
-  const float scale = 1 / std::sqrt(static_cast<float>(windows.length));
-  for (int index = 0; index < windows.count; ++index) {
-    for (int64_t row = 0; row < windows.length; row += 32) {
-      const uint32_t word = hadamard_sign_word(key, index, row);
-      for (int bit = 0; bit < 32; ++bit) {
-        *signs++ = scale * static_cast<float>(1 - (2 * static_cast<int>((word >> bit) & 1)));
-      }
-    }
-  }
 }
 
 /// Where columns are contiguous lines, a few at a time stay in L1 from the look-ahead through the

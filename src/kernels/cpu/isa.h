@@ -19,6 +19,17 @@ struct Run {
   int64_t place_shift;  ///< Block::shift_of their row.
 };
 
+/// Arrays of another dtype are converted this many elements at a time, so that they stay in L1.
+inline constexpr int64_t kSlice = 1024;
+
+/// The most elements within `length` that a pass can take apart from the others: int8 momentum is
+/// written in whole runs. A measuring pass sums in the same order for every dtype.
+RANKONE_INLINE int64_t in_whole_runs(int64_t length, Pass pass, const PassArguments& arguments) {
+  const bool measures = pass == Pass::MeasureGrad || pass == Pass::MeasureLookAhead;
+  if (measures || arguments.momentum_dtype != Dtype::Int8) return length;
+  return length - (length % arguments.scale_run);
+}
+
 /// Up to `panel_width` stored rows of one matrix of a TallBatch.
 template <class T>
 struct Band {
@@ -74,12 +85,12 @@ struct Loops {
   void (*multiply_rows)(const Panels<T>& tall, const Panels<T>& square, T beta, Range rows,
                         T* buffer);
 
-  /// panel = A^T panel, and `squares` gets each row's sum of squares. These two fetch `ahead` into
-  /// L2 while they compute.
-  void (*hadamard_forward)(T* panel, const HadamardWindows&, uint64_t key, T* squares,
+  /// panel = A^T panel, and `squares` gets each row's sum of squares. `signs` holds each window's
+  /// signs in turn, times its scale. These two fetch `ahead` into L2 while they compute.
+  void (*hadamard_forward)(T* panel, const HadamardWindows&, const T* signs, T* squares,
                            Span<const T> ahead);
   /// panel = A diag(factors) panel.
-  void (*hadamard_back)(T* panel, const HadamardWindows&, uint64_t key, const T* factors,
+  void (*hadamard_back)(T* panel, const HadamardWindows&, const T* signs, const T* factors,
                         Span<const T> ahead);
   /// The norms of one band's rows, even where their squares are out of range.
   void (*row_norms)(const Panels<T>&, int64_t band, T* norms);
@@ -165,7 +176,7 @@ struct Streams {
 };
 
 /// The Hadamard transform along one contiguous float32 line, whose windows hold at least
-/// kShortestWindow entries. `signs` holds each window's signs in turn, times its scale.
+/// kShortestWindow entries. `signs` is as for Loops::hadamard_forward.
 struct LineLoops {
   static constexpr int64_t kShortestWindow = 128;
 

@@ -21,8 +21,8 @@ void for_each_matrix(int64_t count, bool is_small, c10::function_ref<int64_t(int
   if (whole < 2 || workers * each > kMostBytesForWholeMatrices) whole = 0;
   if (whole > 0) {
     auto* memory = static_cast<char*>(workspace.take(workers * each));
-    for_each_task(whole,
-                  [&](int64_t task, int64_t worker) { work(task, memory + (worker * each)); });
+    for_each_index(whole,
+                   [&](int64_t task, int64_t worker) { work(task, memory + (worker * each)); });
   }
   for (int64_t position = whole; position < count; ++position) {
     work(position, workspace.take(bytes(threads)));

@@ -46,7 +46,7 @@ bool iterate_on_thin(const TallBatch& batch, const Iteration& iteration, Workspa
   constexpr int64_t kLongest = int64_t{1} << 16;
   const int64_t width = panel_width<float>();
   const int64_t rows = round_up(batch.columns, ThinLoops::kRowMultiple);
-  if (rows >= width || batch.rows > kLongest) return false;
+  if (rows > width || batch.rows > kLongest) return false;
   const int64_t panels = ceil_div(batch.rows, width);
   const auto bytes = [&](int64_t) { return (panels + 4) * rows * width * int64_t{sizeof(float)}; };
   for_each_matrix(batch.count, true, bytes, workspace, [&](int64_t position, void* memory) {

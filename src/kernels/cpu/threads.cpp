@@ -1,11 +1,14 @@
 #include "kernels/cpu/threads.h"
 
+#include <ATen/Config.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #ifdef __x86_64__
@@ -73,7 +76,33 @@ void on_pool(int64_t workers, c10::function_ref<void(int64_t)> work) {
   if (error) std::rethrow_exception(error);
 }
 
+/// Only OpenMP gives each thread of its team exactly one index.
+void on_each_thread(c10::function_ref<void(int64_t)> work) {
+  on_pool(AT_PARALLEL_OPENMP ? available_threads() : 1, work);
+}
+
+/// This thread's own flush bits, while a DenormalsAsZero has set them.
+thread_local std::optional<uint64_t> flush_bits_before;
+
 }  // namespace
+
+DenormalsAsZero::DenormalsAsZero(bool enabled) : is_outermost_(enabled && !flush_bits_before) {
+  if (!is_outermost_) return;
+  on_each_thread([](int64_t) {
+    flush_bits_before = float_mode() & kFlushBits;
+    set_float_mode(float_mode() | kFlushBits);
+  });
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the same threads have started before
+DenormalsAsZero::~DenormalsAsZero() {
+  if (!is_outermost_) return;
+  // A thread that joined the team meanwhile has inherited this one's mode.
+  on_each_thread([inherited = flush_bits_before.value_or(0)](int64_t) {
+    const uint64_t bits = std::exchange(flush_bits_before, std::nullopt).value_or(inherited);
+    set_float_mode((float_mode() & ~kFlushBits) | bits);
+  });
+}
 
 int64_t available_threads() {
   return inside_task || at::in_parallel_region() ? 1 : at::get_num_threads();
@@ -96,7 +125,7 @@ void for_each_index(int64_t count, c10::function_ref<void(int64_t, int64_t)> tas
   // A thread starts on its own share, where the last pass left data in its cache: fetching that
   // from another core can cost more than memory does. Then it helps those that were held up.
   const int64_t workers = std::min(count, available_threads());
-  const int64_t runs = std::min(count, 4 * workers);
+  const int64_t runs = std::min(count, 8 * workers);
   std::vector<std::atomic_flag> taken(runs);
   for_each_task(workers, [&](int64_t, int64_t worker) {
     for (int64_t turn = 0; turn < runs; ++turn) {

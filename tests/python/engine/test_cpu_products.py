@@ -145,3 +145,13 @@ def test_thin_matrices_follow_the_equations(side):
             matrix = matrix_of("slow-decay", shape)
             result = rankone.orthogonalize(matrix, ns_dtype=torch.float32)
             assert relative_error(result, reference.newton_schulz(matrix)) <= 1e-3, shape
+
+
+@pytest.mark.parametrize(
+    "kind", ["gaussian", "fast-decay", "exponential-decay", "scaled-both", "rank-one", "constant"]
+)
+def test_long_thin_matrices_keep_float32s_accuracy(kind):
+    for shape in [(16, 4096), (4096, 16), (1030, 5), (8, 2**16)]:
+        matrix = matrix_of(kind, shape)
+        expected = reference.newton_schulz(matrix)
+        assert relative_error(rankone.orthogonalize(matrix), expected) <= 1e-3, shape

@@ -19,18 +19,26 @@ RANKONE_INLINE Floats values_of(Words x) { return __builtin_convertvector(x, Raw
 /// Written out, because a compiler flag would allow VNNI everywhere in this file, and because
 /// compilers reorder integer sums until they spill.
 template <bool kVnni>
-RANKONE_INLINE Floats add_products(RawFloats a, RawFloats b, RawFloats sum) {
+RANKONE_INLINE void add_products(RawFloats factor, RawFloats right_low, RawFloats right_high,
+                                 Floats& low, Floats& high) {
+  RawFloats first = low, second = high;
   if constexpr (kVnni) {
 #ifdef CPU_CAPABILITY_AVX512
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm("vpdpwssd %2, %1, %0" : "+v"(first) : "v"(factor), "v"(right_low));
+    asm("vpdpwssd %2, %1, %0" : "+v"(second) : "v"(factor), "v"(right_high));
 #else
-    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(first) : "x"(factor), "x"(right_low));
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(second) : "x"(factor), "x"(right_high));
 #endif
   } else {
+    // Both products come first, or the sums would take the multipliers' ports more often.
     RawFloats products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    asm("vpmaddwd %4, %2, %3\n\tvpmaddwd %5, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
+        : "+v"(first), "+v"(second), "+&v"(factor), "=&v"(products)
+        : "v"(right_low), "v"(right_high));
   }
-  return sum;
+  low = first;
+  high = second;
 }
 
 RANKONE_INLINE const float* next_piece(Upcoming& upcoming, const float* otherwise) {
@@ -59,9 +67,7 @@ RANKONE_INLINE void multiply_integer_rows(const IntegerProduct& product, int64_t
       const Floats right_low = Floats::loadu(right + k);
       const Floats right_high = Floats::loadu(right + k + kHalfWidth);
       sums.for_each([&](int64_t row, Floats& low, Floats& high) RANKONE_LAMBDA {
-        const Floats factor(left[k + row]);
-        low = add_products<kVnni>(factor, right_low, low);
-        high = add_products<kVnni>(factor, right_high, high);
+        add_products<kVnni>(Floats(left[k + row]), right_low, right_high, low, high);
       });
     }
     left += kSteps * kWidth;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cpu/loops/vector.h"
+#include "kernels/cpu/loops/words.h"
 
 // The Walsh-Hadamard transform along contiguous floats, for AVX2 and AVX-512.
 namespace rankone::kernels::cpu::CPU_CAPABILITY {
@@ -50,7 +50,8 @@ void line_round(float* window, int64_t length, int64_t gap, const float* signs, 
         if constexpr (kSigns == Signs::Before) x = x * Floats::loadu(signs + offset + (i * gap));
         values[i] = kSigns == Signs::Never ? x : lane_butterflies(x);
       }
-      butterflies<kRadix>(values);
+      kSigns == Signs::Never ? butterflies_on_all_ports<kRadix>(values)
+                             : butterflies<kRadix>(values);
       RANKONE_UNROLL
       for (int i = 0; i < kRadix; ++i) {
         Floats x = values[i];
@@ -77,13 +78,6 @@ void transform_line(float* line, const HadamardWindows& windows, int index, cons
   }
   if constexpr (kSigns == Signs::After)
     line_round<8, kSigns>(window, length, kHalfWidth, signs, streams);
-}
-
-template <class Function>
-RANKONE_INLINE void for_each_vector(int64_t size, const Function& function) {
-  int64_t i = 0;
-  for (; i + kHalfWidth <= size; i += kHalfWidth) function(i, kHalfWidth);
-  if (i < size) function(i, size - i);
 }
 
 inline void line_forward(float* line, const HadamardWindows& windows, const float* signs,

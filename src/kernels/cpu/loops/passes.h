@@ -4,13 +4,9 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
-#include "kernels/cpu/loops/vector.h"
-#include "kernels/rounding.h"
+#include "kernels/cpu/loops/narrow.h"
 
 namespace rankone::kernels::cpu::CPU_CAPABILITY {
-
-/// Arrays of another dtype are converted this many elements at a time, so that they stay in L1.
-inline constexpr int64_t kSlice = 1024;
 
 template <class From, class To>
 void convert(const From* from, To* to, int64_t count) {
@@ -69,35 +65,47 @@ class Slice {
   int64_t count_;
 };
 
+/// Weights and momentum are each a PlainArray or a BFloat16Array.
+template <class T, class Weights, class Momentum>
+struct Arrays {
+  Weights weight, grad;
+  Momentum momentum;
+  PlainArray<T> second_moment, packed;
+};
+
 /// Runs the pass on `count` elements from `i` on, at most a vector, and returns what it packs.
-template <Pass kPass, class T>
-RANKONE_INLINE Vector<T> run_vector(const Element<T*>& arrays, const Factors<T>& factors, int64_t i,
+template <Pass kPass, class T, class AnyArrays>
+RANKONE_INLINE Vector<T> run_vector(AnyArrays& arrays, const Factors<T>& factors, int64_t i,
                                     int64_t count) {
-  using V = Vector<T>;
   using Uses = Access<kPass>;
-  Element<V> e;
-  if constexpr (Uses::kUpdatesWeight) e.weight = V::loadu(arrays.weight + i, count);
-  if constexpr (Uses::kReadsGrad) e.grad = V::loadu(arrays.grad + i, count);
-  if constexpr (Uses::kReadsMomentum) e.momentum = V::loadu(arrays.momentum + i, count);
-  if constexpr (Uses::kUpdatesSecondMoment) {
-    e.second_moment = V::loadu(arrays.second_moment + i, count);
-  }
-  if constexpr (Uses::kReadsPacked) e.packed = V::loadu(arrays.packed + i, count);
+  if constexpr (Uses::kUpdatesWeight) fetch_ahead(arrays.weight.data + i);
+  if constexpr (Uses::kReadsGrad) fetch_ahead(arrays.grad.data + i);
+  if constexpr (Uses::kReadsMomentum) fetch_ahead(arrays.momentum.data + i);
+  if constexpr (Uses::kUpdatesSecondMoment) fetch_ahead(arrays.second_moment.data + i);
+  if constexpr (Uses::kReadsPacked || Uses::kWritesPacked) fetch_ahead(arrays.packed.data + i);
+  Element<Vector<T>> e;
+  if constexpr (Uses::kUpdatesWeight) e.weight = arrays.weight.load(i, count);
+  if constexpr (Uses::kReadsGrad) e.grad = arrays.grad.load(i, count);
+  if constexpr (Uses::kReadsMomentum) e.momentum = arrays.momentum.load(i, count);
+  if constexpr (Uses::kUpdatesSecondMoment) e.second_moment = arrays.second_moment.load(i, count);
+  if constexpr (Uses::kReadsPacked) e.packed = arrays.packed.load(i, count);
   run_element<kPass>(e, factors);
-  if constexpr (Uses::kUpdatesWeight) e.weight.store(arrays.weight + i, count);
-  if constexpr (Uses::kWritesMomentum) e.momentum.store(arrays.momentum + i, count);
-  if constexpr (Uses::kUpdatesSecondMoment) e.second_moment.store(arrays.second_moment + i, count);
-  if constexpr (Uses::kWritesPacked) e.packed.store(arrays.packed + i, count);
+  if constexpr (Uses::kUpdatesWeight) arrays.weight.store(e.weight, i, count);
+  if constexpr (Uses::kWritesMomentum) arrays.momentum.store(e.momentum, i, count);
+  if constexpr (Uses::kUpdatesSecondMoment) arrays.second_moment.store(e.second_moment, i, count);
+  if constexpr (Uses::kWritesPacked) arrays.packed.store(e.packed, i, count);
   return e.packed;
 }
 
-/// The arrays and factors come by value, so that the stores cannot alias them.
-template <Pass kPass, class T>
-void run_arrays(const Element<T*> arrays, const Factors<T> factors, int64_t count,
+/// The arrays and factors are copied, so that the stores cannot alias them.
+template <Pass kPass, class T, class AnyArrays>
+void run_arrays(const AnyArrays& given, const Factors<T>& given_factors, int64_t count,
                 SquareSum<double>& sum) {
   using V = Vector<T>;
+  AnyArrays arrays = given;
+  const Factors<T> factors = given_factors;
   // Short partial sums keep the rounding error of a norm near one unit in the last place.
-  constexpr int64_t kPartial = 16 * kLanes<T>;
+  constexpr int64_t kPartial = Access<kPass>::kMeasures ? 16 * kLanes<T> : kSlice;
   const int64_t whole = count - (count % kLanes<T>);
   auto lanes = SquareSum<V>::zero();
   for (int64_t begin = 0; begin < whole; begin += kPartial) {
@@ -116,39 +124,89 @@ void run_arrays(const Element<T*> arrays, const Factors<T> factors, int64_t coun
   if constexpr (Access<kPass>::kMeasures) add_lanes(lanes, sum);
 }
 
+/// Calls `function` with the slice's weight and gradient. bfloat16 stays where it is, so that the
+/// work of rounding hides behind the wait for memory.
+template <Pass kPass, class T, class Function>
+RANKONE_INLINE void with_weights(const Block& block, const PassArguments& arguments, uint64_t key,
+                                 Run run, const Function& function) {
+  using Uses = Access<kPass>;
+  const int64_t place = run.offset + run.place_shift;
+  if constexpr (std::is_same_v<T, float>) {
+    const bool rounds = arguments.weight_dtype == Dtype::BFloat16 &&
+                        arguments.stochastic_rounding && WeightNoise::covers(place, run.count);
+    if ((rounds || !Uses::kUpdatesWeight) &&
+        (arguments.grad_dtype == Dtype::BFloat16 || !Uses::kReadsGrad)) {
+      const auto array = [&](const void* data) {
+        return BFloat16Array<WeightNoise>{
+            static_cast<uint16_t*>(const_cast<void*>(data)) + run.offset, {key, place}};
+      };
+      return function(array(block.weight), array(block.grad));
+    }
+  }
+  Slice<T> weight(block.weight, arguments.weight_dtype, run.offset, run.count);
+  Slice<T> grad(block.grad, arguments.grad_dtype, run.offset, run.count);
+  if constexpr (Uses::kUpdatesWeight) weight.load();
+  if constexpr (Uses::kReadsGrad) grad.load();
+  function(PlainArray<T>{weight.data()}, PlainArray<T>{grad.data()});
+  if constexpr (Uses::kUpdatesWeight && std::is_same_v<T, float>) {
+    round_weights(weight.data(), static_cast<int>(run.count), arguments, key, place);
+    weight.store();
+  }
+}
+
+template <Pass kPass, class T, class Function>
+RANKONE_INLINE void with_momentum(const Block& block, const PassArguments& arguments, Run run,
+                                  const Function& function) {
+  if constexpr (std::is_same_v<T, float> && Access<kPass>::kReadsMomentum) {
+    const auto key = [&] { return key_of(block.momentum_stream, *block.steps_done + 1); };
+    if (arguments.momentum_dtype == Dtype::BFloat16) {
+      return function(
+          BFloat16Array<MomentumNoise>{static_cast<uint16_t*>(block.momentum) + run.offset,
+                                       {key(), run.offset + run.place_shift}});
+    }
+    if (arguments.momentum_dtype == Dtype::Int8) {
+      alignas(64) float values[kSlice];
+      load_int8(block, arguments.scale_run, run, values);
+      function(PlainArray<float>{values});
+      if (Access<kPass>::kWritesMomentum)
+        store_int8(block, arguments.scale_run, run, values, key());
+      return;
+    }
+  }
+  function(PlainArray<T>{
+      Access<kPass>::kReadsMomentum ? static_cast<T*>(block.momentum) + run.offset : nullptr});
+}
+
 template <Pass kPass, class T>
 void run_slice(const Block& block, const PassArguments& arguments, const Factors<T>& factors,
                Run run, SquareSum<double>& sum) {
   using Uses = Access<kPass>;
-  Slice<T> weight(block.weight, arguments.weight_dtype, run.offset, run.count);
-  Slice<T> grad(block.grad, arguments.grad_dtype, run.offset, run.count);
   Slice<T> packed(arguments.packed, arguments.packed_dtype, run.packed_offset, run.count);
-  Element<T*> arrays{weight.data(), grad.data(), static_cast<T*>(block.momentum) + run.offset,
-                     nullptr, nullptr};
+  PlainArray<T> second_moment{}, directions{};
   if constexpr (Uses::kUpdatesSecondMoment) {
-    arrays.second_moment = static_cast<T*>(block.second_moment) + run.offset;
+    second_moment.data = static_cast<T*>(block.second_moment) + run.offset;
   }
-  if constexpr (Uses::kReadsPacked || Uses::kWritesPacked) arrays.packed = packed.data();
+  if constexpr (Uses::kReadsPacked || Uses::kWritesPacked) directions.data = packed.data();
 
-  if constexpr (Uses::kUpdatesWeight) weight.load();
-  if constexpr (Uses::kReadsGrad) grad.load();
   if constexpr (Uses::kReadsPacked) packed.load();
-  run_arrays<kPass>(arrays, factors, run.count, sum);
+  with_weights<kPass, T>(block, arguments, factors.rounding_key, run, [&](auto weight, auto grad) {
+    with_momentum<kPass, T>(block, arguments, run, [&](auto momentum) {
+      const Arrays<T, decltype(weight), decltype(momentum)> arrays{weight, grad, momentum,
+                                                                   second_moment, directions};
+      run_arrays<kPass>(arrays, factors, run.count, sum);
+    });
+  });
   if constexpr (Uses::kWritesPacked) packed.store();
-  if constexpr (Uses::kUpdatesWeight && std::is_same_v<T, float>) {
-    round_weights(arrays.weight, static_cast<int>(run.count), arguments, factors.rounding_key,
-                  run.offset + run.place_shift);
-    weight.store();
-  }
 }
 
 template <class T>
 void run_pass(Pass pass, const Block& block, const PassArguments& arguments,
               const Factors<T>& factors, Run run, SquareSum<double>& sum) {
+  const int64_t length = in_whole_runs(kSlice, pass, arguments);
   with_pass(pass, [&](auto constant) {
-    for (int64_t done = 0; done < run.count; done += kSlice) {
+    for (int64_t done = 0; done < run.count; done += length) {
       const Run slice{run.offset + done, run.packed_offset + done,
-                      smaller(kSlice, run.count - done), run.place_shift};
+                      smaller(length, run.count - done), run.place_shift};
       run_slice<constant()>(block, arguments, factors, slice, sum);
     }
   });

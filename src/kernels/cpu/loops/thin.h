@@ -2,7 +2,8 @@
 
 #include <ATen/cpu/vec/functional.h>
 
-#include "kernels/cpu/loops/products.h"
+#include "kernels/cpu/loops/integers.h"
+#include "kernels/cpu/loops/words.h"
 
 // Products for a matrix with no more rows than a tile. Its panels run along the long side, so every
 // lane is in use however few the rows are.
@@ -50,9 +51,10 @@ inline void thin_gram(const Panels<float>& y, float* out) {
             const V first = V::loadu(panel + (j * kWidth) + half);
             const V second = V::loadu(panel + ((j + 1) * kWidth) + half);
             sums.for_each([&](int64_t row, V& with_first, V& with_second) RANKONE_LAMBDA {
-              const V x = V::loadu(panel + ((i + row) * kWidth) + half);
-              with_first = at::vec::fmadd(x, first, with_first);
-              with_second = at::vec::fmadd(x, second, with_second);
+              RawFloats x = V::loadu(panel + ((i + row) * kWidth) + half);
+              asm("" : "+v"(x));  // GCC would load it twice.
+              with_first = at::vec::fmadd(V(x), first, with_first);
+              with_second = at::vec::fmadd(V(x), second, with_second);
             });
           }
         }
@@ -86,16 +88,17 @@ void move_thin(float* stored, int64_t rows, int64_t length, bool is_wide, const 
     const int64_t count = smaller(kWidth, length - first);
     if (kPack && (count < kWidth || rows < y.rows))
       memset(packed, 0, y.rows * kWidth * sizeof(float));
-    for (int64_t j = 0; j < count; j += kHalfWidth) {
+    // A row at a time, since rows a power of two apart push each other out of L1.
+    for (int64_t i = 0; is_wide && i < rows; ++i) {
+      float* there = stored + (i * length) + first;
+      float* here = packed + (i * kWidth);
+      __builtin_prefetch(there + (8 * kWidth), 0, 2);
+      for_each_vector(count, [&](int64_t j, int64_t lanes) RANKONE_LAMBDA {
+        V::loadu((kPack ? there : here) + j, lanes).store((kPack ? here : there) + j, lanes);
+      });
+    }
+    for (int64_t j = 0; !is_wide && j < count; j += kHalfWidth) {
       const int64_t lanes = smaller(kHalfWidth, count - j);
-      if (is_wide) {
-        for (int64_t i = 0; i < rows; ++i) {
-          float* there = stored + (i * length) + first + j;
-          float* here = packed + (i * kWidth) + j;
-          V::loadu(kPack ? there : here, lanes).store(kPack ? here : there, lanes);
-        }
-        continue;
-      }
       for (int64_t i = 0; i < rows; i += kHalfWidth) {
         float* there = stored + ((first + j) * rows) + i;
         float* here = packed + (i * kWidth) + j;

@@ -63,6 +63,8 @@ void move_edge_tile(T* stored, int64_t pitch, int64_t rows, int64_t columns, boo
 template <bool kPack, class T>
 void move_band(const Band<T>& band, const Panels<T>& panels) {
   const auto [data, index, rows, pitch, transposed] = band;
+  // The hardware does not foresee the jump from panel to panel.
+  constexpr int64_t kAhead = 3;
   for (int64_t along = 0; along * kTile<T> < pitch; ++along) {
     const int64_t columns = smaller(kTile<T>, pitch - (along * kTile<T>));
     T* stored = data + (along * kTile<T>);
@@ -71,9 +73,8 @@ void move_band(const Band<T>& band, const Panels<T>& panels) {
       move_edge_tile<kPack>(stored, pitch, rows, columns, transposed, tile);
       continue;
     }
-    if (!transposed && along + 1 < panels.count) {
-      // The hardware does not foresee the jump from panel to panel.
-      const T* next = tile_at(panels, index, along + 1);
+    if (!transposed && along + kAhead < panels.count) {
+      const T* next = tile_at(panels, index, along + kAhead);
       for (int64_t i = 0; i < kTile<T> * kTile<T>; i += 64 / sizeof(T))
         __builtin_prefetch(next + i, 0, 2);
     }

@@ -39,6 +39,23 @@ RANKONE_INLINE T* tile_at(const Panels<T>& panels, int64_t tile_row, int64_t pan
   return panels.data + (((panel * panels.rows) + (tile_row * kTile<T>)) * kTile<T>);
 }
 
+/// kernels::butterflies, with each sum as a multiply-add, which gives the same bits. Some cores add
+/// and multiply on separate ports, and this keeps both busy.
+template <int kRadix, class T>
+RANKONE_INLINE void butterflies_on_all_ports(Vector<T>* values) {
+  RANKONE_UNROLL
+  for (int half = 1; half < kRadix; half *= 2) {
+    RANKONE_UNROLL
+    for (int i = 0; i < kRadix; ++i) {
+      if ((i & half) == 0) {
+        const Vector<T> low = values[i];
+        values[i] = at::vec::fmadd(values[i + half], Vector<T>(1), low);
+        values[i + half] = low - values[i + half];
+      }
+    }
+  }
+}
+
 template <class T, class Total>
 RANKONE_INLINE void add_lanes(const SquareSum<Vector<T>>& lanes, SquareSum<Total>& total) {
   T stretched[kLanes<T>], plain[kLanes<T>], shrunk[kLanes<T>];
