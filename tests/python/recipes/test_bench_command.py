@@ -79,7 +79,22 @@ def test_every_step_runs_and_agrees(command, device):
         for row in race["rows"]:
             assert (row["agrees"], row["timed_matrices"]) == (True, 3)
             assert len(row["samples_seconds"]) == 2
-    assert "rankone's Muon" in results["races"][1]["relative_time"]
+    for race in results["races"][1:3]:
+        assert "rankone's Muon" in race["relative_time"]
+
+
+def test_options_are_timed_when_asked_for_and_where_they_apply(command, monkeypatch):
+    def rows(arguments):
+        status, output, _ = command(f"--steps muon --json {arguments}")
+        assert status == 0, output
+        return [row["contender"] for row in json.loads(output)["races"][0]["rows"]]
+
+    asked = ["rankone-cautious", "rankone-int8-state", "rankone-qkv", "rankone-heads"]
+    assert rows(f"--contenders {' '.join(asked)}") == ["rankone", *asked[:2]]
+    monkeypatch.setitem(MODELS, "small", Model(((384, 128), (64, 128)), layers=1))
+    assert rows(f"--contenders {' '.join(asked)}") == ["rankone", *asked]
+    monkeypatch.setattr("rankone.recipes.bench.contenders._muon_peers", list)
+    assert rows("") == ["rankone", "rankone-portable", "plain-fp32"]
 
 
 @pytest.mark.parametrize("arguments", ["--models lora --layers 1", "--dtype bfloat16"])
@@ -110,17 +125,19 @@ def test_channels_last_weights_race_contiguous_copies(command, monkeypatch):
 def test_the_headline_is_against_the_fastest_other_contender(command, clock, set_lion_peers):
     set_lion_peers(quick={}, slow={})
     clock.rates = {"rankone": 2, "plain-fp32": 8, "quick": 3, "slow": 50, "torch-fused": 4}
+    clock.rates |= {"rankone-portable": 6, "torch-foreach": 5}
     status, output, _ = command("--steps lion")
     assert status == 0
     assert "rankone is 1.50x as fast as quick, the fastest rival." in output
     assert "rankone takes 0.500x the time of fused AdamW." in output
+    assert "rankone-portable takes 1.20x the time of foreach AdamW." in output
 
 
 def test_contenders_take_turns(command, clock, set_lion_peers):
     set_lion_peers()
     command("--steps lion --repeats 3")
-    rounds = [clock.turns[-12:][start : start + 4] for start in (0, 4, 8)]
-    assert all(len(set(names)) == 4 for names in rounds)
+    rounds = [clock.turns[-15:][start : start + 5] for start in (0, 5, 10)]
+    assert all(len(set(names)) == 5 for names in rounds)
     assert len({names[0] for names in rounds}) == 3
 
 

@@ -21,6 +21,7 @@ SETTINGS = {"lr": plain.LR, "weight_decay": plain.WEIGHT_DECAY}
 RULES = {
     "muon": reference.Muon,
     "snsu": reference.SNSU,
+    "normuon": reference.NorMuon,
     "lion": reference.Lion,
     "normalizedsgd": reference.NormalizedSGD,
     "adamw": reference.AdamW,
@@ -29,7 +30,7 @@ RULES = {
 
 @pytest.mark.parametrize(
     "contender",
-    [contender for step in RULES for contender in contenders(step, CPU, torch.float32)],
+    [c for step in RULES for c in contenders(step, CPU, torch.float32) if not c.is_option],
     ids=lambda contender: f"{contender.step}-{contender.name}",
 )
 def test_each_contender_follows_the_papers_for_several_steps(contender, monkeypatch):
@@ -46,6 +47,22 @@ def test_each_contender_follows_the_papers_for_several_steps(contender, monkeypa
     )
     in_half_precision = contender.package and contender.step == "muon"
     assert_within(updates, 0.08 if in_half_precision else 1e-3)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [c for step in RULES for c in contenders(step, CPU, torch.float32) if c.is_option],
+    ids=lambda contender: f"{contender.step}-{contender.name}",
+)
+def test_each_option_is_in_effect_and_agrees_with_its_plain_equations(option):
+    arena = Arena(Model(((384, 128), (64, 128)), layers=1), CPU, denormal=None)
+    default = contenders(option.step, CPU, torch.float32)[0]
+    trial = Trial(option, arena, range(2))
+    assert trial.error < 1e-3
+    if option.name.endswith("state"):
+        assert trial.state_bytes < 0.51 * Trial(default, arena, range(2)).state_bytes
+    else:
+        assert Trial(dataclasses.replace(option, make=default.make), arena, range(2)).error > 1e-3
 
 
 @pytest.mark.parametrize("shape", [(64, 8), (48, 8), (8, 37)])

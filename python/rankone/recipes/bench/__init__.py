@@ -34,8 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--contenders",
         nargs="+",
         metavar="NAME",
-        help="names from the table's rows, or 'all'; rankone always runs (default: all, except "
-        "that on an accelerator a peer that compiles for minutes must be asked for)",
+        help="names from the table's rows, or 'all'; rankone always runs (default: all but our "
+        "options, which are rankone-cautious, -qkv, -heads, -bfloat16-state and -int8-state, and "
+        "on an accelerator, a peer that compiles for minutes)",
     )
     add("--device", default="cpu", help="a torch device (default: cpu)")
     add("--threads", type=_positive_integer, help="CPU threads (default: torch's)")

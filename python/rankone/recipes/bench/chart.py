@@ -3,11 +3,10 @@
 import importlib.util
 from pathlib import Path
 
-from .contenders import OURS, PORTABLE
+from .contenders import OURS
 from .report import duration
 from .results import Results
 
-_COLOURS = {OURS: "#1f6fb2", PORTABLE: "#8fbbdd"}
 # A bar this many times as long as the fastest contenders' would flatten all the others.
 _LONGEST_BAR = 4
 
@@ -20,6 +19,12 @@ def check_destination(path: Path) -> None:
         raise ValueError(f"--chart must name a .png file, got {path}")
     if not path.parent.is_dir():
         raise ValueError(f"--chart {path}: the folder {path.parent} does not exist")
+
+
+def _colour(contender: str) -> str:
+    if contender == OURS:
+        return "#1f6fb2"
+    return "#8fbbdd" if contender.startswith(OURS) else "#b0b0b0"
 
 
 def draw(results: Results, path: Path) -> None:
@@ -36,7 +41,7 @@ def draw(results: Results, path: Path) -> None:
         bars = panel.barh(
             [row.contender for row in rows],
             lengths,
-            color=[_COLOURS.get(row.contender, "#b0b0b0") for row in rows],
+            color=[_colour(row.contender) for row in rows],
         )
         labels = [
             "~" * race.is_estimate(row)

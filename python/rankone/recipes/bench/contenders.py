@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 import rankone
 
 from . import plain
-from .plain import LION_BETAS, LR, MOMENTUM, WEIGHT_DECAY, Plain
+from .plain import LION_BETAS, LR, MOMENTUM, NORMUON_BETA, WEIGHT_DECAY, Plain
+from .workloads import Model, attention_parts
 
 Factory = Callable[[list[Tensor]], Optimizer]
 
@@ -23,6 +24,7 @@ PORTABLE = "rankone-portable"
 CONTIGUOUS = "rankone-contiguous"  # On contiguous copies of channels_last weights.
 PLAIN = "plain-fp32"
 FUSED_ADAMW = "torch-fused"
+FOREACH_ADAMW = "torch-foreach"
 
 _SHARED = {"lr": LR, "weight_decay": WEIGHT_DECAY}
 _NESTEROV: dict[str, Any] = {"momentum": MOMENTUM, "nesterov": True}
@@ -45,6 +47,8 @@ class Contender:
     package: str | None = None  # A peer's; None for rankone and the plain equations.
     compiles: bool = False  # Its first step on new shapes goes through torch.compile.
     note: str = ""
+    suits: Callable[[Model], bool] = lambda model: True
+    is_option: bool = False  # One of rankone's options, which is timed only when asked for.
 
     def is_installed(self) -> bool:
         return self.package is None or importlib.util.find_spec(self.package) is not None
@@ -62,6 +66,7 @@ def _factory(path: str, group: Mapping[str, Any] | None = None, **settings: Any)
 _REFERENCES: dict[str, Factory] = {
     "muon": partial(Plain, direction=plain.newton_schulz, shaped=True),
     "snsu": partial(Plain, direction=plain.split_newton_schulz, shaped=True),
+    "normuon": plain.PlainNorMuon,
     "robn": partial(Plain, direction=plain.hadamard_basis_step),
     "robn-gaussian": partial(Plain, direction=plain.gaussian_basis_step),
     "lion": partial(Plain, direction=Tensor.sign_, betas=LION_BETAS),
@@ -70,10 +75,11 @@ _REFERENCES: dict[str, Factory] = {
 }
 
 
-def _ours(step: str, ns_dtype: torch.dtype | None, fused: bool | None) -> Factory:
+def _ours(step: str, ns_dtype: torch.dtype | None, fused: bool | None, **options: Any) -> Factory:
     presets: dict[str, tuple[str, dict[str, Any]]] = {
         "muon": ("Muon", {**_NESTEROV, "ns_dtype": ns_dtype}),
         "snsu": ("SNSU", {**_NESTEROV, "ns_dtype": ns_dtype}),
+        "normuon": ("NorMuon", {**_NESTEROV, "ns_dtype": ns_dtype, "beta2": NORMUON_BETA}),
         "robn": ("ROBN", {**_NESTEROV, "basis": "hadamard"}),
         "robn-gaussian": ("ROBN", {**_NESTEROV, "basis": "gaussian"}),
         "lion": ("Lion", _LION),
@@ -81,7 +87,47 @@ def _ours(step: str, ns_dtype: torch.dtype | None, fused: bool | None) -> Factor
         "adamw": ("Muon", {"group": {"rule": "adamw", **_SHARED}}),
     }
     optimizer, settings = presets[step]
-    return _factory(f"rankone.{optimizer}", fused=fused, **settings)
+    return _factory(f"rankone.{optimizer}", fused=fused, **settings, **options)
+
+
+def _split_muon(split: str, **settings: Any) -> Contender:
+    """The groups that `split_attention` makes of a model's fused projections."""
+
+    def group_of(weight: Tensor) -> dict[str, Any]:
+        parts = attention_parts(weight.shape, split)
+        whole = [weight.shape[1]] * len(parts)
+        return {"params": [weight], **({"split": parts, "split_of": whole} if parts else {})}
+
+    def make(weights: list[Tensor]) -> Optimizer:
+        return rankone.Muon(list(map(group_of, weights)), **_SHARED, **_NESTEROV, **settings)
+
+    return Contender(
+        "muon",
+        f"{OURS}-{split}",
+        make,
+        partial(Plain, direction=partial(plain.attention_newton_schulz, split=split)),
+        suits=lambda model: any(attention_parts(shape, split) for shape in model.layer),
+        is_option=True,
+    )
+
+
+def _options(step: str, ns_dtype: torch.dtype | None, fused: bool | None) -> list[Contender]:
+    def option(name: str, reference: Factory, **options: Any) -> Contender:
+        make = _ours(step, ns_dtype, fused, **options)
+        return Contender(step, f"{OURS}-{name}", make, reference, is_option=True)
+
+    if step not in ("muon", "lion"):
+        return []
+    reference = _REFERENCES[step]
+    cautious: Callable[..., Optimizer] = reference
+    found = [
+        option("cautious", partial(cautious, cautious=True), cautious_decay=True),
+        option("bfloat16-state", reference, state_dtype=torch.bfloat16),
+        option("int8-state", reference, state_dtype=torch.int8),
+    ]
+    if step == "muon":
+        found += [_split_muon(split, ns_dtype=ns_dtype, fused=fused) for split in ("qkv", "heads")]
+    return found
 
 
 def _peer(step: str, name: str, path: str, /, **settings: Any) -> Contender:
@@ -143,10 +189,14 @@ def contenders(step: str, device: torch.device, ns_dtype: torch.dtype | None) ->
     ]
     if step == "adamw":
         found.append(_peer(step, FUSED_ADAMW, "torch.optim.AdamW", fused=True))
+        found.append(_peer(step, FOREACH_ADAMW, "torch.optim.AdamW", foreach=True))
     else:
         found.append(Contender(step, PLAIN, reference, reference))
     if step == "muon":
         found += _muon_peers()
     if step == "lion":
         found += _lion_peers(device)
-    return [*found, Contender(step, CONTIGUOUS, found[0].make, reference)]
+    contiguous = Contender(
+        step, CONTIGUOUS, found[0].make, reference, suits=lambda model: model.channels_last
+    )
+    return [*found, contiguous, *_options(step, ns_dtype, fused)]

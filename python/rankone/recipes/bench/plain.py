@@ -1,6 +1,7 @@
 """The baseline: each step's equations in fp32 torch operations, a matrix at a time."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .workloads import attention_parts
+
 Coefficients = Sequence[tuple[float, float, float]]
 
 LR = 1e-3
 WEIGHT_DECAY = 0.1
 MOMENTUM = 0.95
+NORMUON_BETA = 0.95
 LION_BETAS = (0.9, 0.99)
 JORDAN: Coefficients = ((3.4445, -4.7750, 2.0315),) * 5
 
@@ -26,9 +30,11 @@ class Plain(torch.optim.Optimizer):
         direction: Callable[[Tensor], Tensor],
         betas: tuple[float, float] = (MOMENTUM**2, MOMENTUM),
         shaped: bool = False,
+        cautious: bool = False,
     ) -> None:
         super().__init__(weights, {})
         self.direction, self.betas, self.shaped = direction, betas, shaped
+        self.cautious = cautious
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -39,10 +45,14 @@ class Plain(torch.optim.Optimizer):
             gradient = weight.grad.float()
             look_ahead = state["momentum"].lerp(gradient, 1 - self.betas[0])
             state["momentum"].lerp_(gradient, 1 - self.betas[1])
-            rows, columns = len(weight), weight[0].numel()
-            factor = math.sqrt(max(1, rows / columns)) if self.shaped else 1
+            factor = _shape_factor(weight) if self.shaped else 1
             direction = self.direction(look_ahead.flatten(1)).reshape_as(weight)
-            weight.mul_(1 - LR * WEIGHT_DECAY).add_(direction, alpha=-LR * factor)
+            decays = direction * weight >= 0 if self.cautious else 1
+            weight.mul_(1 - LR * WEIGHT_DECAY * decays).add_(direction, alpha=-LR * factor)
+
+
+def _shape_factor(weight: Tensor) -> float:
+    return math.sqrt(max(1, len(weight) / weight[0].numel()))
 
 
 def normalize(n: Tensor) -> Tensor:
@@ -62,6 +72,26 @@ def newton_schulz(n: Tensor, coefficients: Coefficients = JORDAN) -> Tensor:
 
 def split_newton_schulz(n: Tensor) -> Tensor:
     return torch.cat([newton_schulz(half) for half in n.chunk(2)])
+
+
+def attention_newton_schulz(n: Tensor, split: str) -> Tensor:
+    """With the shape factor, which is 1 for every part of a square projection."""
+    if parts := attention_parts(n.shape, split):
+        return torch.cat([newton_schulz(part) for part in n.split(parts)])
+    return newton_schulz(n).mul_(_shape_factor(n))
+
+
+class PlainNorMuon(Plain):
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        super().__init__(weights, self._direction, shaped=True)
+        self._turns = itertools.cycle(self.param_groups[0]["params"])
+
+    def _direction(self, n: Tensor) -> Tensor:
+        state, o = self.state[next(self._turns)], newton_schulz(n)
+        squares = o.square().mean(dim=int(len(o) >= o.shape[1]), keepdim=True)
+        state["rows"] = NORMUON_BETA * state.get("rows", 0) + (1 - NORMUON_BETA) * squares
+        evened: Tensor = o / state["rows"].clamp(min=1e-10).sqrt()
+        return evened.mul_(o.norm() / evened.norm().clamp_(min=1e-30))
 
 
 def _normalize_vectors(rotated: Tensor, dim: int) -> Tensor:

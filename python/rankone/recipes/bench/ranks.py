@@ -28,6 +28,7 @@ from .workloads import STEPS, Shape
 _OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "muon": rankone.Muon,
     "snsu": rankone.SNSU,
+    "normuon": rankone.NorMuon,
     "robn": rankone.ROBN,
     "robn-gaussian": functools.partial(rankone.ROBN, basis="gaussian"),
     "lion": rankone.Lion,

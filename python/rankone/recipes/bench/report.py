@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from .contenders import OURS
+from .contenders import OURS, PORTABLE
 from .results import Results, Row, Scaling, ScalingRow, StepResult
 from .workloads import STEPS
 
@@ -120,7 +120,11 @@ def _headline(race: StepResult) -> list[str]:
         claims.insert(0, f"{speed}, the fastest rival")
     compared = [row for row in race.rows if row.contender in (OURS, race.fastest_other)]
     caveat = " (from scaled-up times)" if any(map(race.is_estimate, compared)) else ""
-    return [f"rankone {claim}{caveat}." for claim in claims]
+    portable = [
+        f"{PORTABLE} takes {_three_digits(x)}x the time of {to}{caveat}."
+        for to, x in race.portable_relative_time.items()
+    ]
+    return [*(f"rankone {claim}{caveat}." for claim in claims), *portable]
 
 
 def _notes(race: StepResult) -> list[str]:

@@ -1,6 +1,6 @@
 """What a benchmark found. The JSON output has these fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .machine import Machine
@@ -36,6 +36,7 @@ class StepResult:
     fastest_other: str | None  # Among the peers and the plain equations.
     speedup: float | None  # That contender's time over rankone's.
     relative_time: dict[str, float]  # rankone's time over that of other steps, timed in turns.
+    portable_relative_time: dict[str, float] = field(default_factory=dict)
 
     def is_estimate(self, row: Row) -> bool:
         return row.timed_matrices < self.matrices

@@ -14,12 +14,15 @@ import torch
 
 import rankone
 
-from .contenders import CONTIGUOUS, FUSED_ADAMW, OURS, Contender, contenders
+from .contenders import FOREACH_ADAMW, FUSED_ADAMW, OURS, PORTABLE, Contender, contenders
 from .machine import Machine, measure_machine
 from .race import Race, share_of_work
 from .results import Results, Row, StepResult
 from .trial import Arena, Trial
 from .workloads import MODELS, STEPS, Model
+
+# These are judged against Muon, so they all take turns in one race.
+_LIKE_MUON = ("muon", "snsu", "normuon")
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,7 @@ def run(options: Options, progress: Callable[[str], None]) -> Results:
         torch.cuda.set_device(options.device)
     progress("measuring this machine's limits")
     machine = measure_machine(options.device)
-    # SNSU is judged against Muon, so the two take turns in one race.
-    paired = [step for step in options.steps if step in ("muon", "snsu")]
+    paired = [step for step in options.steps if step in _LIKE_MUON]
     races = [paired] * bool(paired) + [[step] for step in options.steps if step not in paired]
     found = []
     with contextlib.redirect_stdout(sys.stderr):  # What peers print must not spoil the JSON.
@@ -108,7 +110,9 @@ def _peer_versions(options: Options) -> dict[str, str]:
 
 
 def _chosen(step: str, options: Options) -> list[Contender]:
-    names = {OURS, *(options.contenders or ["all"])}
+    if not options.contenders:
+        return [c for c in options.candidates(step) if not c.is_option]
+    names = {OURS, *options.contenders}
     return [c for c in options.candidates(step) if c.name in names or "all" in names]
 
 
@@ -124,13 +128,16 @@ def _run_race(
     race: Race, model: str, steps: Sequence[str], options: Options, machine: Machine
 ) -> list[StepResult]:
     chosen = [contender for step in steps for contender in _chosen(step, options)]
-    chosen = [c for c in chosen if c.name != CONTIGUOUS or race.arena.model.channels_last]
+    chosen = [c for c in chosen if c.suits(race.arena.model)]
     absent = {c: reason for c in chosen if (reason := _why_absent(c, options))}
     entrants = [contender for contender in chosen if contender not in absent]
     yardsticks = {("adamw", FUSED_ADAMW): "fused AdamW"}
-    if "snsu" in steps:
+    if steps[0] in _LIKE_MUON:
         yardsticks["muon", OURS] = "rankone's Muon"
-    for step, name in yardsticks:
+    # The portable path is made of list operations, and so has a yardstick that is too.
+    has_portable = any(c.name == PORTABLE for c in entrants)
+    foreach = {("adamw", FOREACH_ADAMW): "foreach AdamW"} if has_portable else {}
+    for step, name in [*yardsticks, *foreach]:
         if not any((c.step, c.name) == (step, name) for c in entrants):
             entrants += [c for c in options.candidates(step) if c.name == name]
     race.run(entrants)
@@ -161,6 +168,11 @@ def _run_race(
                     label: ours / rows[key].median_seconds
                     for key, label in yardsticks.items()
                     if key in rows and key != (step, OURS)
+                },
+                portable_relative_time={
+                    label: rows[step, PORTABLE].median_seconds / rows[key].median_seconds
+                    for key, label in foreach.items()
+                    if key in rows
                 },
             )
         )

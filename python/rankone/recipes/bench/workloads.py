@@ -1,7 +1,7 @@
 """The models' weight shapes, and how much work each step needs on a matrix."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 Shape = tuple[int, ...]
@@ -10,6 +10,14 @@ Shape = tuple[int, ...]
 def as_matrix(shape: Shape) -> tuple[int, int]:
     """A convolution's weight is a matrix with a row for each filter."""
     return shape[0], math.prod(shape[1:])
+
+
+def attention_parts(shape: Sequence[int], split: str) -> list[int]:
+    """The rows of each part under `split_attention`. Empty unless the shape is a fused qkv's."""
+    if len(shape) != 2 or shape[0] != 3 * shape[1]:
+        return []
+    rows = math.gcd(shape[1], 64) if split == "heads" else shape[1]
+    return [rows] * (shape[0] // rows)
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ class Step:
 STEPS = {
     "muon": Step(_newton_schulz, half_precision=True),
     "snsu": Step(_split_newton_schulz, half_precision=True),
+    "normuon": Step(_newton_schulz, half_precision=True),
     "robn": Step(random=True),
     "robn-gaussian": Step(_gaussian_basis, random=True),
     "lion": Step(),
