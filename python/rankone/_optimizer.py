@@ -220,7 +220,8 @@ class Optimizer(torch.optim.Optimizer):
         groups, count = self.param_groups, len(self.param_groups)
         placements = self._record.placements_of(groups)
         readings = [each for g in groups for each in [reading_of(g)] * len(g["params"])]
-        moved, rerouted = [], []
+        moved: list[_groups.Placement] = []
+        rerouted = []
         for group, match in zip(loaded, matches, strict=True):
             reading = reading_of(group)
             for name, index in zip(_engine.names(group, len(moved)), match.members, strict=True):

@@ -41,6 +41,14 @@ void check_matches_one_process(const Group& group) {
               "sent ", counts.bytes_sent, " bytes for ", counts.matrices, " matrices");
 }
 
+void step_with_rate_on_rank_1(const c10::intrusive_ptr<c10d::ProcessGroup>& group, double lr) {
+  const Weights weights(2);
+  rankone::Muon optimizer(weights.tensors);
+  optimizer.process_group(group);
+  if (group->getRank() == 1) optimizer.param_groups()[0].options().set_lr(lr);
+  weights.after_steps(optimizer);
+}
+
 template <class Function>
 const char* error_of(const char* group_name, const Function& function) {
   static std::string message;
@@ -80,5 +88,22 @@ extern "C" const char* disagree_on_a_later_group(const char* group_name) {
       TORCH_CHECK(optimizer.param_groups().size() == 1, "the group was kept");
       throw;
     }
+  });
+}
+
+extern "C" const char* disagree_at_a_step(const char* group_name) {
+  return error_of(group_name, [](const auto& group) { step_with_rate_on_rank_1(group, 0.5); });
+}
+
+extern "C" const char* refuse_a_step(const char* group_name) {
+  return error_of(group_name, [](const auto& group) { step_with_rate_on_rank_1(group, -1); });
+}
+
+extern "C" const char* refuse_a_later_group(const char* group_name) {
+  return error_of(group_name, [](const auto& group) {
+    rankone::Muon optimizer(Weights(1).tensors);
+    optimizer.process_group(group);
+    optimizer.add_param_group(Weights(1).tensors,
+                              rankone::MuonOptions(group->getRank() == 1 ? -1 : 1));
   });
 }

@@ -30,6 +30,9 @@ def test_a_process_group_or_a_backend_gives_one_processs_updates(world):
             "momentum=0.25 in group 0, but rank 1 has momentum=0.5",
         ),
         ("disagree_on_a_later_group", "but rank 1 has parameter 2 at position 2"),
+        ("disagree_at_a_step", "but rank 1 has lr=0.5 in group 0"),
+        ("refuse_a_step", "lr must be finite"),
+        ("refuse_a_later_group", "lr must be finite"),
     ],
 )
 def test_ranks_that_disagree_all_throw(world, case, words):
