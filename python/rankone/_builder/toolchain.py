@@ -22,10 +22,14 @@ class BuildError(ImportError):
     """There is no binary to load. The message is short, and ends with the remedy."""
 
 
-def check_compiler() -> str:
-    """Return the C++ compiler's command, if it can build a Python extension in C++20."""
+def check_system() -> None:
     if sys.platform == "win32":
         raise BuildError("rankone cannot be built on Windows. Use it under WSL.")
+
+
+def check_compiler() -> str:
+    """Return the C++ compiler's command, if it can build a Python extension in C++20."""
+    check_system()
     install = "xcode-select --install" if sys.platform == "darwin" else "apt install g++"
     remedy = f"Install GCC 11, Clang 14 or newer (such as with `{install}`), or set CXX to one."
     chosen = os.environ.get("CXX", "").strip()

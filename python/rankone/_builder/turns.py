@@ -5,31 +5,29 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from .compiling import compile_binary, say
 from .fit import BINARY, NOTE, Fit, write_note
 from .places import PACKAGE, PROJECT
-from .toolchain import BuildError
+from .toolchain import BuildError, check_system
 
 # Holds the lock, the log and the work in progress.
 _STATE = ".build"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
 def turn_at(folder: Path) -> Iterator[None]:
     """Wait until no other process builds into `folder`. If that build failed, fail as it did."""
+    check_system()
     state = folder / _STATE
     failure = state / "failure.txt"
     try:
         state.mkdir(parents=True, exist_ok=True)
-        # The system frees this lock when its holder dies.
-        lock = FileLock(state / "lock")
-        waited = _acquire(lock, folder)
-        try:
+        with (state / "lock").open("a") as lock:
+            waited = _acquire(lock.fileno(), folder)
             if waited and failure.exists():
                 raise BuildError(failure.read_text(encoding="utf-8", errors="replace"))
             failure.unlink(missing_ok=True)
@@ -38,11 +36,8 @@ def turn_at(folder: Path) -> Iterator[None]:
             except BuildError as error:
                 failure.write_text(str(error), encoding="utf-8", errors="replace")
                 raise
-        finally:
-            lock.release()
-    except (OSError, NotImplementedError) as error:
-        unlockable = isinstance(error, NotImplementedError) or error.errno == errno.ENOLCK
-        reason = "its file system has no locks" if unlockable else error
+    except OSError as error:
+        reason = "its file system has no locks" if error.errno in _NO_LOCKS else error
         remedy = (
             "Run this as the folder's owner."
             if folder == PACKAGE
@@ -51,12 +46,16 @@ def turn_at(folder: Path) -> Iterator[None]:
         raise BuildError(f"rankone cannot build in {folder}: {reason}. {remedy}") from None
 
 
-def _acquire(lock: FileLock, folder: Path) -> bool:
-    with suppress(Timeout):
-        lock.acquire(timeout=0)
+def _acquire(lock: int, folder: Path) -> bool:
+    """Return whether this had to wait. The system frees the lock when its holder dies."""
+    import fcntl  # Windows has none
+
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return False
-    say(f"waiting for another process that is compiling into {folder}")
-    lock.acquire(poll_interval=0.25)
+    except BlockingIOError:
+        say(f"waiting for another process that is compiling into {folder}")
+    fcntl.flock(lock, fcntl.LOCK_EX)
     return True
 
 

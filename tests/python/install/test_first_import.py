@@ -194,6 +194,18 @@ def test_an_obstacle_gets_one_line_with_the_remedy(installed, environment, words
     assert traceback.count("Traceback") == 1
 
 
+def test_a_file_system_without_locks_is_refused(installed):
+    program = (
+        "import errno, fcntl\n"
+        "def flock(*_): raise OSError(errno.ENOSYS, 'not implemented')\n"
+        "fcntl.flock = flock\n"
+        "import rankone"
+    )
+    errors = installed.run("-c", program, status=1).stderr
+    assert "its file system has no locks. Set RANKONE_CACHE" in errors
+    assert installed.builds() == 0
+
+
 @pytest.mark.parametrize(
     ("output", "words"),
     [

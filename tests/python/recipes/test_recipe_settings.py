@@ -129,7 +129,7 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "rankone.recipes.tasks.mlp", raising=False)
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     line = error_line(train("mlp", tmp_path / "run"), capsys)
-    assert "pip install 'rankone[recipes]'" in line
+    assert "pip install 'rankone[recipes]' torch==2." in line
 
 
 def test_the_manual_lists_every_setting():

@@ -14,7 +14,7 @@ _LONGEST_BAR = 4
 def check_destination(path: Path) -> None:
     """Raises ValueError now for what would fail only after minutes of timing."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--chart needs matplotlib: pip install 'rankone[recipes]'")
+        raise ValueError("--chart needs matplotlib: pip install matplotlib")
     if path.suffix.lower() != ".png" or path.is_dir():
         raise ValueError(f"--chart must name a .png file, got {path}")
     if not path.parent.is_dir():

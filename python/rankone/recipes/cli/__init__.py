@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.presets import resolve
 from rankone.recipes.common.settings import (
@@ -50,7 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = (error.name or "").partition(".")[0]
         if module not in _EXTRA_MODULES:
             raise
-        return _fail(f"this command needs {module}: pip install 'rankone[recipes]'")
+        # Unless torch is named, pip upgrades it to suit the newest torchvision.
+        keep = f"torch=={torch.__version__.partition('+')[0]}"
+        return _fail(f"this command needs {module}: pip install 'rankone[recipes]' {keep}")
     except RecipeError as error:
         return _fail(str(error))
     except OSError as error:
