@@ -23,10 +23,9 @@ auto kind_of(const Arrays& arrays) {
                     arrays.scale_run);
 }
 
-const kernels::Backend* backend_of(const Group& group, const Rule& rule, const Arrays& arrays) {
+const kernels::Backend* backend_of(const Group& group, const Arrays& arrays) {
   const kernels::Backend* backend = linalg::chosen_backend(arrays.param.device(), group.fused);
   if (backend == nullptr || arrays.momentum.element_size() > 2) return backend;
-  if (rule.is_adam() && arrays.scale_run > 0) return nullptr;
   const bool is_taken =
       math_dtype(*arrays.weight) == at::kFloat && backend->takes_narrow_momentum(arrays.scale_run);
   return is_taken ? backend : nullptr;
@@ -101,7 +100,7 @@ Job& Plan::job_for(const Group& group, size_t rule, const Arrays& arrays) {
           .like = arrays,
           .traits = wanted.is_adam() ? Traits() : wanted.potential->traits(),
           .options = at::TensorOptions(dtype).device(device),
-          .backend = backend_of(group, wanted, arrays),
+          .backend = backend_of(group, arrays),
           .device_lr = scalar_on(group.device_lr, device, dtype),
           .loss_scale = {scalar_on(loss_scale_.scale, device, at::kFloat), found_inf},
           .skips = found_inf.defined() ? found_inf.ne(0) : found_inf,

@@ -12,12 +12,7 @@ from trajectory import make_optimizer, make_weights, set_gradients
 SHAPES = [(130, 300), (20, 3000), (3000, 7), (23, 1021), (5, 3)]
 PRESETS = ["lion", "normalizedsgd", "muon", "robn-hadamard"]
 
-every_case = pytest.mark.parametrize(
-    ("preset", "state_dtype"),
-    # Adam's int8 takes the portable path.
-    [*itertools.product(PRESETS, [torch.bfloat16, torch.int8]), ("adamw", torch.bfloat16)],
-    ids=str,
-)
+CASES = [*itertools.product(PRESETS, [torch.bfloat16, torch.int8]), ("adamw", torch.bfloat16)]
 
 
 def start(preset, state_dtype, dtype=torch.float32, **options):
@@ -31,7 +26,7 @@ def take_step(weights, optimizer, step):
     return [weight.detach().clone() for weight in weights]
 
 
-@every_case
+@pytest.mark.parametrize(("preset", "state_dtype"), CASES, ids=str)
 def test_a_step_equals_float32s_from_the_same_momentum(preset, state_dtype):
     options = {"cautious_decay": True, "fused": True}
     narrow, wide = start(preset, state_dtype, **options), start(preset, None, **options)
@@ -43,7 +38,7 @@ def test_a_step_equals_float32s_from_the_same_momentum(preset, state_dtype):
     assert all(map(torch.equal, take_step(*narrow, 2), take_step(*wide, 2)))
 
 
-@every_case
+@pytest.mark.parametrize(("preset", "state_dtype"), [*CASES, ("adamw", torch.int8)], ids=str)
 def test_threads_do_not_change_a_bit(preset, state_dtype):
     before, results = torch.get_num_threads(), []
     try:

@@ -135,6 +135,19 @@ inline void load_int8(const Block& block, int64_t scale_run, Run elements, float
   }
 }
 
+/// Under Adam, int8 holds m / sqrt(v), or 0 where that is not finite. This turns values from that
+/// form, or into it.
+template <bool kInto>
+void convert_adam_ratios(float* values, const float* second_moment, int64_t length) {
+  for_each_vector(length, [&](int64_t i, int64_t count) RANKONE_LAMBDA {
+    const Floats x = Floats::loadu(values + i, count);
+    const Floats root =
+        at::vec::clamp_max(Floats::loadu(second_moment + i, count).sqrt(), Floats(1e20F));
+    const Floats ratio = x / root;
+    (kInto ? ratio & (ratio.abs() <= Floats(FLT_MAX)) : x * root).store(values + i, count);
+  });
+}
+
 /// Compared as integers, among which a NaN is the largest.
 RANKONE_INLINE float largest_magnitude(const float* values, int64_t count) {
   int32_t largest = 0;

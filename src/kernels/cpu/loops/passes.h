@@ -167,7 +167,14 @@ RANKONE_INLINE void with_momentum(const Block& block, const PassArguments& argum
     if (arguments.momentum_dtype == Dtype::Int8) {
       alignas(64) float values[kSlice];
       load_int8(block, arguments.scale_run, run, values);
+      const auto* second_moment = static_cast<const float*>(block.second_moment);
+      if constexpr (kPass == Pass::AdamStep) {
+        convert_adam_ratios<false>(values, second_moment + run.offset, run.count);
+      }
       function(PlainArray<float>{values});
+      if constexpr (kPass == Pass::AdamStep) {
+        convert_adam_ratios<true>(values, second_moment + run.offset, run.count);
+      }
       if (Access<kPass>::kWritesMomentum)
         store_int8(block, arguments.scale_run, run, values, key());
       return;
