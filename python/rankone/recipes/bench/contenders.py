@@ -26,7 +26,7 @@ PLAIN = "plain-fp32"
 FUSED_ADAMW = "torch-fused"
 FOREACH_ADAMW = "torch-foreach"
 
-_SHARED = {"lr": LR, "weight_decay": WEIGHT_DECAY}
+_SHARED: dict[str, Any] = {"lr": LR, "weight_decay": WEIGHT_DECAY}
 _NESTEROV: dict[str, Any] = {"momentum": MOMENTUM, "nesterov": True}
 _LION: dict[str, Any] = {"betas": LION_BETAS}
 _HEAVYBALL_COEFFICIENTS = (
