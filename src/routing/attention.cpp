@@ -117,6 +117,12 @@ Parts query_key_and_value(const Weight& weight, int64_t outputs, int64_t query, 
   const int64_t key = (outputs - query) / 2;
   if (key <= 0 || query <= 0 || query % key != 0) return {};
   if (key != query && !has_grouped_queries(weight, query, key, inputs)) return {};
+  // Equal thirds may fit by chance, in a module that says that its keys have fewer heads.
+  const int64_t key_heads = key_head_count(block);
+  if (key == query && ((key_heads > 0 && key_heads < head_count(block)) ||
+                       block.integer({"num_key_value_groups"}) > 1)) {
+    return {};
+  }
   // CodeGen shuffles its parts, and DaViT's scores come from what it calls keys and values.
   if (class_starts_with(block, {"CodeGen"}) || block.is({"ChannelAttention"})) return {};
   int64_t repeats = 1;

@@ -61,6 +61,12 @@ std::vector<Layer> layers_of(const std::vector<Weight*>& weights) {
       layers[i - 1].may_be_joined |=
           layer.inputs % std::max<int64_t>(1, layers[i - 1].outputs) == 0;
     }
+    // Two towers end, and this layer takes their outputs side by side.
+    for (size_t j = 0; j + 1 < i && !layers[i - 1].feeds_a_layer; ++j) {
+      if (layers[j].feeds_a_layer || layers[j].outputs + layers[i - 1].outputs != layer.inputs)
+        continue;
+      layers[j].may_be_joined = layers[i - 1].may_be_joined = true;
+    }
     layer.starts_a_network = i > 0 && layer.inputs == layers.front().inputs;
     made.insert(layer.outputs);
   }
@@ -161,6 +167,12 @@ bool is_loose_end(std::span<const Layer> layers, size_t position) {
       layer.is_in_attention() || is_in_block(layer, weight.path)) {
     return false;
   }
+  // A gate may be registered after the layer that takes its product with its twin.
+  const auto is_hidden_twin = [&](const Layer& earlier) {
+    return earlier.module().parent == layer.module().parent && earlier.feeds_a_layer &&
+           earlier.weight().shape == weight.shape && layer.outputs > layer.inputs;
+  };
+  if (std::ranges::any_of(layers.first(position), is_hidden_twin)) return false;
   // A later layer of the same module that returns to this one's inputs closes a residual branch.
   for (const Layer& later : layers.subspan(position + 1)) {
     if (!is_inside(later.module(), layer.module().parent) || later.starts_a_network) break;
@@ -175,6 +187,7 @@ bool leads_nowhere(std::span<const Layer> layers, size_t position) {
   const Layer &layer = layers[position], &before = layers[position - 1];
   const bool is_last = position + 1 == layers.size();
   if (layer.outputs < layer.inputs) return layer.is_fed || (is_last && layer.is_convolution());
+  if (is_last && layer.is_convolution() && layer.is_fed) return layer.weight().shape.back() == 1;
   const Module* parent = layer.module().parent;
   return (is_last || !is_inside(layers[position + 1].module(), parent)) &&
          before.outputs == layer.inputs && before.module().parent == parent &&

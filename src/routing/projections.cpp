@@ -20,7 +20,7 @@ struct Placed {
 
 bool names_output(std::string_view name) {
   return is_one_of(name, {"o_proj", "out_proj", "c_proj", "proj", "projection", "dense", "wo",
-                          "to_out", "out", "o"});
+                          "to_out", "out", "o", "w_o", "fc_out", "out_linear"});
 }
 
 bool names_attention(const Module& block) {
