@@ -9,10 +9,11 @@ import torch
 
 from rankone import _facts
 from rankone._binary import _C
-from rankone._rates import FOLLOWERS
+from rankone._rates import FOLLOWERS, LiveGroup
 from rankone._routing import Rule
 
 Group = dict[str, Any]
+CapturableGroup = LiveGroup  # its name in the first release's pickles
 
 
 class Preset(NamedTuple):

@@ -23,6 +23,7 @@ Params = (
 _Loss = TypeVar("_Loss")
 _Self = TypeVar("_Self", bound="WithAdamW")
 _ADAMW = inspect.signature(torch.optim.AdamW).parameters
+_Placement = _groups.Placement  # its name in the first release's pickles
 _NO_GROUP: Group = {"params": []}
 
 
@@ -254,6 +255,18 @@ class Optimizer(torch.optim.Optimizer):
         ours = ("_record", "_ties", "_watch", "_ranks", "_step_supports_amp_scaling")
         return super().__getstate__() | {name: getattr(self, name) for name in ours}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        placements = vars(self).pop("_placements", None)
+        if placements is None:
+            return
+        # The first release pickled it.
+        vectors = {param for param in _engine.params_of(self.param_groups) if param.ndim < 2}
+        placements = [each._replace(order=(0, each.order)) for each in placements]
+        self._record, self._ties = Record(1, [len(placements)], placements, vectors), _rates.Ties()
+        self._ties.tie(self.param_groups)
+        self._watch = _rates.LoopWatch({})
+
 
 class WithAdamW(Optimizer):
     """An optimizer that leaves to AdamW whatever is not a hidden matrix."""
@@ -270,6 +283,7 @@ class WithAdamW(Optimizer):
         *,
         matrix_lr: float | None = None,
         foreach: bool | None = None,
+        differentiable: bool = False,
         **keywords: Any,
     ) -> _Self:
         """Replaces a tuned `torch.optim.AdamW`, whose arguments and defaults these are.
@@ -281,8 +295,9 @@ class WithAdamW(Optimizer):
         Example:
             >>> optimizer = rankone.Muon.from_adamw(model, lr=6e-4, betas=(0.9, 0.95))
         """
-        if amsgrad:
-            raise ValueError(f"rankone's AdamW has no amsgrad, but got amsgrad={amsgrad!r}")
+        if amsgrad or differentiable:
+            key = "amsgrad" if amsgrad else "differentiable"
+            raise ValueError(f"rankone's AdamW has no {key}, but got {key}=True")
         adamw = keywords.pop("adamw", None)
         if adamw is None or isinstance(adamw, Mapping):
             adamw = {"betas": betas, "eps": eps, **(adamw or {})}

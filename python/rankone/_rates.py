@@ -59,11 +59,16 @@ class Ties:
     def __init__(self) -> None:
         # (a group's own, the user's, the user's value when last seen)
         self._copies: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._versions: dict[int, int] = {}  # of the groups' own, when last seen
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_versions": {}}
 
     def tie(self, groups: list[Group], start: int = 0) -> None:
         """Prepare the groups from `start` on, which are new or have just been loaded."""
-        for _, source, seen in self._copies if start == 0 else ():
+        for own, source, seen in self._copies if start == 0 else ():
             seen.copy_(source.detach())
+            self._versions[id(own)] = own._version
         for position in range(start, len(groups)):
             first = max(0, position - groups[position].get(FOLLOWERS, 0))
             is_live = first < position or groups[position].get("capturable")
@@ -78,12 +83,15 @@ class Ties:
             if is_copied and any(other["lr"] is lr for other in groups[:position]):
                 group["lr"] = lr.detach().clone()
                 self._copies.append((group["lr"], lr, lr.detach().clone()))
+                self._versions[id(group["lr"])] = group["lr"]._version
 
     def follow(self) -> None:
         """Pass on what has been written to the user's tensor alone. It waits for no device."""
         for own, source, seen in self._copies:
-            own.copy_(torch.where(own == seen, source.detach(), own))
+            if self._versions.get(id(own), own._version) == own._version:
+                own.copy_(torch.where(own == seen, source.detach(), own))
             seen.copy_(source.detach())
+            self._versions[id(own)] = own._version
 
 
 def _made_live(groups: list[Group], position: int) -> LiveGroup:
@@ -100,6 +108,7 @@ class LoopWatch:
 
     def __init__(self, group: Group) -> None:
         self._built, self._peak = _on_host(group), 0.0
+        self._steps, self._is_unwritten = 0, False
 
     def stop(self) -> None:
         self._built = None
@@ -109,7 +118,12 @@ class LoopWatch:
         lr = _on_host(group) if self._built else None
         if lr is None or not self._built:
             return None
-        built, self._peak = self._built, max(self._peak, lr)
+        built, self._steps = self._built, self._steps + 1
+        if self._steps == 1 and lr == built:
+            self._is_unwritten = True  # The loop may write its rates after each step.
+            return None
+        is_gentle = self._steps == 2 and self._is_unwritten and lr >= _NEAR**2 * built
+        self._peak = built if is_gentle else max(self._peak, lr)
         if "initial_lr" in group or self._peak >= _NEAR * built:
             self.stop()
         elif lr < self._peak:

@@ -1,5 +1,6 @@
 """Finds this optimizer's parameters in a checkpoint's groups, however those were routed."""
 
+import os
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -91,19 +92,33 @@ def _regrouped(
         left = [index for at in ours for index in in_place[at].members]
         left.sort(key=lambda index: record.placements[index].order)
         by_name: dict[str, deque[int]] = {}
+        prefix = _prefix([names[index] for index in left])
+        saved_prefix = _prefix(
+            [n for at in theirs for n in saved_groups[at].get("param_names", ())]
+        )
+        # A wrapper that holds the model adds to all names alike.
+        cut = max(0, len(prefix) - len(saved_prefix)) if prefix.endswith(saved_prefix) else 0
+        saved_cut = len(saved_prefix) - len(prefix) if saved_prefix.endswith(prefix) else 0
+        if not all("param_names" in saved_groups[at] for at in theirs):
+            cut = saved_cut = 0
         for index in left:
-            by_name.setdefault(unwrapped(names[index]), deque()).append(index)
+            by_name.setdefault(unwrapped(names[index])[cut:], deque()).append(index)
         for at in sorted(theirs, key=lambda at: "param_names" not in saved_groups[at]):
             saved, members = saved_groups[at], []
             saved_names = saved.get("param_names", ())
             for place, key in enumerate(saved["params"]):
                 if len(saved_names) == len(saved["params"]):
-                    same = by_name.get(unwrapped(saved_names[place]))
+                    same = by_name.get(unwrapped(saved_names[place])[saved_cut:])
                     index = same.popleft() if same else None
                 elif shapes := _shapes(state.get(key)):
                     index = next((i for i in left if params[i].shape in shapes), None)
                 else:
-                    index = next((i for i in left if rules[i] == saved.get("rule")), None)
+                    # Beside weights that have state, one that has none was probably frozen.
+                    misfits = [
+                        (bool(state) and params[i].requires_grad, rules[i] != saved.get("rule"))
+                        for i in left
+                    ]
+                    index = left[misfits.index(min(misfits))] if left else None
                 if index is None or index not in left:
                     return None
                 left.remove(index)
@@ -112,6 +127,12 @@ def _regrouped(
             is_led = source >= record.at_once and at == theirs[-1]
             found[at] = Match(origin, members, len(theirs) - 1 if is_led else 0)
     return [found[at] for at in range(len(saved_groups))]
+
+
+def _prefix(names: Sequence[str]) -> str:
+    """The path of the module that holds all of these, with its dot."""
+    common = os.path.commonprefix([unwrapped(name) for name in names])  # noqa: RUF071
+    return common[: common.rfind(".") + 1]
 
 
 def _sources(groups: Sequence[Group], record: Record) -> list[list[int]] | None:

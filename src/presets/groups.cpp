@@ -34,6 +34,12 @@ Values for_role(const Values& all, const std::string& role) {
   return values;
 }
 
+/// Only what is set for this role.
+Values of_role(Values all, const std::string& role) {
+  std::erase_if(all, [](const auto& item) { return item.first == without_role(item.first); });
+  return for_role(all, role);
+}
+
 std::string name_of(std::optional<routing::Role> role) {
   for (const auto& [name, each] : kRoles) {
     if (each == role) return name;
@@ -60,16 +66,12 @@ class Completion {
   /// Wrappers copy the optimizer's arguments into every group. Such a copy says nothing of the
   /// group, and must not hand the matrices' rate or decay to AdamW.
   void forget_copied_defaults() {
+    if (!asked_.empty()) return;
     std::erase_if(given_.given, [&](const auto& item) {
       const auto& [key, value] = item;
       if (!preset_.arguments.contains(key) || value != defaults_.find(key)) return false;
-      const bool adamw_has_own = defaults_.adamw.contains(key);
-      if (!asked_.empty()) return adamw_has_own && uses(asked_, preset_.adam);
       // Where nothing decays, the vectors need no group of their own.
-      return key != "weight_decay" || value.toDouble() != 0 || adamw_has_own ||
-             std::ranges::any_of(defaults_.adamw, [](const auto& each) {
-               return without_role(each.first) == "weight_decay";
-             });
+      return key != "weight_decay" || value.toDouble() != 0 || defaults_.adamw.contains(key);
     });
   }
 
@@ -146,6 +148,14 @@ class Completion {
     return matrix_lr / lr;
   }
 
+  /// What goes over the group's plain keys: the optimizer's for the role, then the group's `adamw`.
+  Values adam_overrides(const std::string& role) const {
+    return overlay(of_role(defaults_.adamw, role), for_role(overrides_, role));
+  }
+
+  /// After from_adamw, a group's eps and betas are AdamW's, unless it names the other rule.
+  bool speaks_of_adamw() const { return asked_.empty() && matrix_multiple().has_value(); }
+
   Rates rates_of(bool has_own, bool has_adam, const std::string& role) const {
     const auto given_or = [&](const std::string& key, double fallback) {
       return number_or(given_.given, key, fallback);
@@ -157,9 +167,8 @@ class Completion {
     const double own =
         multiple.value_or(1) *
         given_or(preset_.own_rate, given_or("lr", defaults_.get<double>(preset_.own_rate)));
-    const double adam =
-        number_or(for_role(overrides_, role), "lr",
-                  given_or("lr", number_or(for_role(defaults_.adamw, role), "lr", usual)));
+    const double adam = number_or(adam_overrides(role), "lr",
+                                  given_or("lr", number_or(defaults_.adamw, "lr", usual)));
     double lr = given_or("lr", main);
     if (lr == 0) lr = std::max(has_own ? own : 0, has_adam ? adam : 0);  // There is no ratio to 0.
     const Rates rates{lr, lr == 0 ? 1 : own / lr, lr == 0 ? 1 : adam / lr};
@@ -180,7 +189,11 @@ class Completion {
   }
 
   Values own_values() const {
-    Values values = overlay(values_of(preset_.own.options, defaults_), given_but_rates());
+    Values meant = given_but_rates();
+    for (const char* key : {"eps", "betas"}) {
+      if (speaks_of_adamw()) meant.erase(key);
+    }
+    Values values = overlay(values_of(preset_.own.options, defaults_), meant);
     // Where the decay is Adam's, the own rule has one only in a group that asks for it alone.
     const bool is_alone = !asked_.empty() && !uses(asked_, preset_.adam);
     if (preset_.adam_leads() && !(is_alone && values.contains("weight_decay"))) {
@@ -205,12 +218,12 @@ class Completion {
     if (treatment.is_undecayed) values["weight_decay"] = 0.0;
     Values meant = given_but_rates();
     std::erase_if(meant, [&](const auto& item) {
+      if (speaks_of_adamw() && preset_.adam.options.contains(item.first)) return false;
       return beside_matrices && item.first != "weight_decay" &&
              preset_.own.options.contains(item.first);
     });
-    const std::string role = name_of(treatment.role);
-    return overlay(overlay(overlay(values, for_role(defaults_.adamw, role)), meant),
-                   for_role(overrides_, role));
+    return overlay(overlay(overlay(values, for_role(defaults_.adamw, "")), meant),
+                   adam_overrides(name_of(treatment.role)));
   }
 
   const Preset& preset_;

@@ -247,3 +247,21 @@ def test_the_last_group_leads_an_added_group_only_when_written_alone():
     for group, lr in zip(optimizer.param_groups, [1, 0.125, 3, 4], strict=True):
         group["lr"] = lr
     assert [group["lr"] for group in optimizer.param_groups] == [1, 0.125, 3, 4]
+
+
+def test_a_groups_eps_is_adamws_after_from_adamw():
+    optimizer = rankone.Muon.from_adamw([{"params": Net(), "eps": 1e-4}], differentiable=False)
+    assert [group["eps"] for group in optimizer.param_groups] == [1e-15, 1e-4, 1e-4]
+
+
+def test_a_loop_that_writes_after_each_step_is_warned_too():
+    assert len(warnings_of(rankone.Muon(Net(), lr=0.02), [0.02, *FOR_ADAMW])) == 1
+    assert not warnings_of(rankone.Muon(Net(), lr=0.02), [0.02, 0.008, 0.004])
+
+
+def test_a_scheduler_may_hold_the_copies_of_a_tensor_rate_still():
+    optimizer = rankone.Muon(Net(), lr=torch.tensor(0.5), adamw={"lr": 0.25})
+    scheduler = lr_scheduler.LambdaLR(optimizer, [lambda step: 0.5**step, *[lambda _: 1] * 2])
+    optimizer.step()
+    scheduler.step()
+    assert optimizer.rates() == {"muon": 0.25, "adamw": 0.25}

@@ -1,6 +1,7 @@
 """A checkpoint goes on under the routing that it was saved with."""
 
 import copy
+import pickle
 import warnings
 from pathlib import Path
 
@@ -162,3 +163,30 @@ def test_another_model_with_as_many_weights_is_still_refused():
         rankone.Muon(
             nn.ModuleList([nn.Embedding(3, 3), nn.Linear(3, 3), nn.LayerNorm(3), nn.PReLU()])
         ).load_state_dict(saved)
+
+
+@pytest.mark.filterwarnings("ignore:.*checkpoint's routing")
+def test_a_released_checkpoint_loads_into_a_wrapper_of_its_model():
+    saved = torch.load(FIXTURE, weights_only=True)["two heads"]["cosine"]
+    optimizer = build("Muon", nn.ModuleDict({"model": actor_critic()}))
+    optimizer.load_state_dict(saved["optimizer"])
+    assert rules(optimizer)["actor.weight"] == "muon"
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_an_optimizer_opens_in_the_form_that_the_first_release_pickled(capturable):
+    model = Net()
+    optimizer = build("Muon", model, capturable=capturable)
+    run(optimizer, model.parameters(), 1)
+    state = optimizer.__getstate__()
+    placements = enumerate(state.pop("_record").placements)
+    state["_placements"] = [rankone._optimizer._Placement(*each[:2], at) for at, each in placements]
+    del state["_ties"], state["_watch"]
+    assert isinstance(state["param_groups"][0], rankone._groups.CapturableGroup) == capturable
+    twin, state = pickle.loads(pickle.dumps((model, state)))
+    opened = rankone.Muon.__new__(rankone.Muon)
+    opened.__setstate__(state)
+    assert opened.routing() == optimizer.routing()
+    run(optimizer, model.parameters(), [1])
+    run(opened, twin.parameters(), [1])
+    assert_same_weights(model, twin)

@@ -63,7 +63,8 @@ def test_a_wrapper_that_rebuilds_the_groups_changes_no_update(base, settings):
         ({"lr": 0.02, "weight_decay": 0.1}, {"lr": 3e-4, "weight_decay": 0.3}, 3e-4, 0.3),
         ({"lr": 0.005, "weight_decay": 0.2}, {"lr": 3e-4, "weight_decay": 0.3}, 0.005, 0.2),
         ({"lr": 0.02, "rule": "adamw"}, None, 0.02, 0.1),
-        ({"lr": 0.02, "rule": "adamw"}, {"lr": 3e-4}, 3e-4, 0.1),
+        ({"lr": 0.02, "rule": "adamw"}, {"lr": 3e-4}, 0.02, 0.1),
+        ({"lr": 0.5, "weight_decay": 0.2}, {"embedding": {"lr": 0.3, "weight_decay": 0}}, 0.3, 0),
     ],
 )
 def test_adamws_rate_and_decay_in_a_group_with_its_own(group, adamw, rate, decay):
