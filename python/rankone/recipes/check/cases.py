@@ -21,7 +21,8 @@ _SHARED = {"lr": 0.25, "weight_decay": 0.3}
 _NESTEROV = {**_SHARED, "momentum": 0.8, "adamw": _ADAMW}
 _MUON = {**_NESTEROV, "ns_steps": 5}
 _ROBN = {**_NESTEROV, "eps": 1e-2, "basis": "hadamard", "seed": 3}
-_LION = {**_SHARED, "betas": (0.7, 0.9)}
+# Rounder betas cancel some bfloat16 gradients exactly, which leaves the sign to rounding.
+_LION = {**_SHARED, "betas": (0.713, 0.907)}
 _OAM = {**_SHARED, **_ADAMW, "attention_lr": 0.25, "ns_steps": 3}
 
 
