@@ -138,6 +138,13 @@ def finds(probe, label):
         ("Muon", probes.rounding, {"stochastic_rounding": False}),
         ("Lion", probes.rounding, {"stochastic_rounding": False}),
         ("Lion", probes.float32, {"betas": (0.7, 0.89)}),
+        ("NorMuon", probes.float32, {"beta2": 0.75}),
+        ("NorMuon, split heads", probes.float32, {"split_attention": "qkv"}),
+        ("Muon, split qkv", probes.default_precision, {"split_attention": None}),
+        ("Muon, cautious decay", probes.bfloat16, {"cautious_decay": False}),
+        ("Lion, cautious decay", probes.float32, {"cautious_decay": False}),
+        ("NormalizedSGD, int8 state", probes.float32, {"momentum": 0.75}),
+        ("NormalizedSGD, rates by role", probes.float32, {"adamw": cases._ADAMW}),
         ("SNSU", probes.float32, {"blocks": 1}),
         ("ROBN", probes.float32, {"seed": 4}),
         ("ROBN", probes.float32, {"eps": 1e-8}),
@@ -146,8 +153,15 @@ def finds(probe, label):
     ],
 )
 def test_a_wrong_term_is_found(monkeypatch, label, probe, forced):
-    plant(monkeypatch, label, **forced)
+    plant(monkeypatch, case_named(label).optimizer, **forced)
     assert finds(probe, label)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "int8"])
+def test_state_that_stays_wide_is_found(monkeypatch, name):
+    plant(monkeypatch, "NormalizedSGD", state_dtype=None)
+    with pytest.raises(TypeError, match=rf"is not torch\.{name}"):
+        finds(probes.float32, f"NormalizedSGD, {name} state")
 
 
 def test_lost_state_is_found(monkeypatch):

@@ -211,6 +211,7 @@ def test_the_line_of_python_builds_the_same_optimizer(task_name, tmp_path):
     task = load_task(resolve(task_name, "small", "muon", sizes), tmp_path)
     names = {"torch": torch, "rankone": rankone, "model": task.build_model()}
     variants = ["muon:ns_dtype=bf16:adamw.betas=0.8,0.9", "adamw:weight_decay=0.4:betas=0.8,0.9"]
+    variants += ["snsu:from_adamw=true", "normuon:state_dtype=int8:adamw.vector.lr=0.1"]
     for optimizer in [*OPTIMIZERS, *variants]:
         settings = resolve(task_name, "small", optimizer, {})
         exec(as_python(settings, task, total_steps=200), names)

@@ -71,6 +71,24 @@ def test_options_reach_the_optimizer(tmp_path):
     assert {tuple(group["betas"]) for group in others if group["rule"] == "adamw"} == {(0.8, 0.9)}
 
 
+def test_the_options_of_record_runs_reach_the_optimizer(tmp_path):
+    options = "beta2=0.9:cautious_decay=true:split_attention=heads:state_dtype=int8"
+    optimizer = built(f"normuon:{options}:adamw.lr=0.003:adamw.head.lr=0.5", tmp_path)
+    wanted = {"beta2": 0.9, "cautious_decay": True, "split_attention": "heads"}
+    assert optimizer.param_groups[0].items() >= (wanted | {"state_dtype": torch.int8}).items()
+    rates = optimizer.rates()
+    assert (rates["adamw"], rates["adamw/head"]) == pytest.approx((0.003, 0.5))
+
+
+def test_from_adamw_starts_from_the_baselines_settings(tmp_path):
+    baseline = built("adamw", tmp_path).param_groups[0]
+    optimizer = built("muon:from_adamw=true:matrix_lr=0.03", tmp_path)
+    assert optimizer.rates() == pytest.approx({"muon": 0.03, "adamw": baseline["lr"]})
+    head = next(g for g in optimizer.param_groups if g["rule"] == "adamw" and g["weight_decay"])
+    for key in ("betas", "eps", "weight_decay"):
+        assert head[key] == baseline[key]
+
+
 def test_robn_draws_its_bases_from_the_runs_seed(tmp_path):
     assert built("robn", tmp_path, seed="5").param_groups[0]["seed"] == 5
 
@@ -100,6 +118,9 @@ def test_the_schedule(schedule, after_warmup):
         ("sgd", {}, "unknown optimizer 'sgd'"),
         ("muon:momentum", {}, "expected KEY=VALUE"),
         ("muon:momentum=-1", {}, "momentum"),
+        ("lion:from_adamw=true", {}, "lion has no from_adamw"),
+        ("muon:state_dtype=int4", {}, "state_dtype"),
+        ("muon:split_attention=rows", {}, "split_attention"),
         ("lion:blocks=2", {}, "blocks"),
         ("adamw:betas=2,2", {}, "beta"),
         ("muon", {"device": "abacus"}, "device 'abacus' is not available"),

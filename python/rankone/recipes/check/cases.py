@@ -17,6 +17,11 @@ _LARGE = ((264, 410), (264, 410))
 # From this side on, an accelerator multiplies symmetric matrices in blocks.
 _HUGE = ((2048, 2100),)
 _ADAMW = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}
+_ROLES = {
+    "embedding": {"lr": 0.3, "betas": (0.5, 0.7)},
+    "head": {"weight_decay": 0.0},
+    "vector": {"lr": 0.02},
+}
 _SHARED = {"lr": 0.25, "weight_decay": 0.3}
 _NESTEROV = {**_SHARED, "momentum": 0.8, "adamw": _ADAMW}
 _MUON = {**_NESTEROV, "ns_steps": 5}
@@ -24,6 +29,7 @@ _ROBN = {**_NESTEROV, "eps": 1e-2, "basis": "hadamard", "seed": 3}
 # Rounder betas cancel some bfloat16 gradients exactly, which leaves the sign to rounding.
 _LION = {**_SHARED, "betas": (0.713, 0.907)}
 _OAM = {**_SHARED, **_ADAMW, "attention_lr": 0.25, "ns_steps": 3}
+ATTENTION_HEADS = 4
 
 
 class RowNorms(rankone.potentials.Potential):
@@ -59,10 +65,21 @@ def cases_for(device: torch.device) -> list[Case]:
         return Case(optimizer, optimizer, rule, settings)
 
     muon, robn = case("Muon", equations.muon, _MUON), case("ROBN", equations.robn, _ROBN)
+    sgd = case("NormalizedSGD", equations.normalized_sgd, _NESTEROV)
+    lion = case("Lion", equations.lion, _LION)
+    normuon = case("NorMuon", equations.normuon, {**_MUON, "beta2": 0.7})
     cases = [
-        case("NormalizedSGD", equations.normalized_sgd, _NESTEROV),
-        case("Lion", equations.lion, _LION),
+        sgd,
+        sgd.with_settings("bfloat16 state", state_dtype=torch.bfloat16),
+        sgd.with_settings("int8 state", state_dtype=torch.int8),
+        sgd.with_settings("rates by role", adamw=_ADAMW | _ROLES),
+        lion,
+        lion.with_settings("cautious decay", cautious_decay=True),
         muon,
+        muon.with_settings("cautious decay", cautious_decay=True),
+        muon.with_settings("split qkv", split_attention="qkv"),
+        normuon,
+        normuon.with_settings("split heads", split_attention="heads"),
         case("SNSU", equations.snsu, {**_MUON, "blocks": 2}),
         robn,
         robn.with_settings("gaussian basis", basis="gaussian"),
@@ -81,7 +98,7 @@ class Model(nn.Module):
     def __init__(self, large: tuple[Shape, ...]) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(257, 64)
-        self.attention = nn.MultiheadAttention(64, num_heads=4)
+        self.attention = nn.MultiheadAttention(64, num_heads=ATTENTION_HEADS)
         shapes = [(176, 96), (96, 176), (37, 11), *large]
         self.layers = nn.ModuleList(nn.Linear(columns, rows, False) for rows, columns in shapes)
         self.convolution = nn.Conv2d(5, 14, 3)

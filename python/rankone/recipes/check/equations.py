@@ -74,6 +74,16 @@ def muon(matrix: Matrix) -> Iterator[Tensor]:
         yield _shape_factor(matrix) * _newton_schulz(n, matrix.settings["ns_steps"])
 
 
+def normuon(matrix: Matrix) -> Iterator[Tensor]:
+    beta, second = matrix.settings["beta2"], torch.zeros((), dtype=torch.float64)
+    for n in _nesterov(matrix):
+        orthogonal = _newton_schulz(n, matrix.settings["ns_steps"])
+        shorter_side = 0 if len(n) < n.shape[1] else 1
+        second = beta * second + (1 - beta) * orthogonal.square().mean(shorter_side, keepdim=True)
+        evened = orthogonal / second.clamp(min=1e-10).sqrt()
+        yield _shape_factor(matrix) * evened * orthogonal.norm() / evened.norm()
+
+
 def snsu(matrix: Matrix) -> Iterator[Tensor]:
     count = matrix.settings["blocks"]
     for n in _nesterov(matrix):

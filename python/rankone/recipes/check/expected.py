@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 import rankone
 from rankone.recipes.check import equations
-from rankone.recipes.check.cases import Case, Model, Shape, role_of
+from rankone.recipes.check.cases import ATTENTION_HEADS, Case, Model, Shape, role_of
 
 # The gradients' norms, a step each: OAM clips only the last.
 _NORMS = (1.0, 0.5, 4.0)
 STEPS = len(_NORMS)
+_PARTS_OF_ATTENTION = {None: 1, "qkv": 3, "heads": 3 * ATTENTION_HEADS}
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,13 @@ class Move:
     direction: Tensor
     lr: float
     weight_decay: float
-    # False where the direction is the sign of a number that rounding could tip.
+    is_cautious: bool
+    # False where the step depends on the sign of a number that rounding could tip.
     is_certain: Tensor
 
     def change(self, before: Tensor) -> Tensor:
-        return -self.lr * (self.direction + self.weight_decay * before)
+        decayed = before * (self.direction * before >= 0) if self.is_cautious else before
+        return -self.lr * (self.direction + self.weight_decay * decayed)
 
 
 def as_matrix(weight: Tensor) -> Tensor:
@@ -86,11 +89,12 @@ class Expected:
             own = [gradient[rows] for gradient in gradients]
             basis_at = functools.partial(_basis, settings, own[0], index, block)
             matrix = equations.Matrix(own, settings, (height, own[0].shape[1]), basis_at)
+            decay = (settings["weight_decay"], settings.get("cautious_decay", False))
+            directions = list(rule(matrix))
+            certain = _certain_entries(rule, matrix, directions)
             yield [
-                Move(rows, direction, _rate(settings, step), settings["weight_decay"], is_certain)
-                for step, (direction, is_certain) in enumerate(
-                    zip(rule(matrix), _certain_entries(rule, matrix), strict=True), start=1
-                )
+                Move(rows, directions[step], _rate(settings, step + 1), *decay, certain[step])
+                for step in range(STEPS)
             ]
 
     def _parts(self, name: str, weight: Tensor) -> list[tuple[equations.Rule, Mapping[str, Any]]]:
@@ -102,8 +106,10 @@ class Expected:
             return [query, query, other] if name == "attention.in_proj_weight" else [other]
         if self.case.optimizer != "Lion" and (role := role_of(name, weight)):
             decay = 0 if role == "vector" else settings["weight_decay"]
-            return [(equations.adamw, {**settings, "weight_decay": decay, **settings["adamw"]})]
-        return [(rule, settings)]
+            own = {"weight_decay": decay, **settings["adamw"], **settings["adamw"].get(role, {})}
+            return [(equations.adamw, {**settings, **own})]
+        split = settings.get("split_attention") if name == "attention.in_proj_weight" else None
+        return [(rule, settings)] * _PARTS_OF_ATTENTION[split]
 
 
 def _rate(settings: Mapping[str, Any], step: int) -> float:
@@ -120,10 +126,16 @@ def _basis(settings: Mapping[str, Any], like: Tensor, index: int, block: int, st
     return basis
 
 
-def _certain_entries(rule: equations.Rule, matrix: equations.Matrix) -> list[Tensor]:
-    if rule is not equations.lion:
-        return [torch.ones_like(gradient, dtype=torch.bool) for gradient in matrix.gradients]
-    return [
-        n.abs() > 1e-5 * n.norm() / math.sqrt(n.numel())
-        for n in equations.look_aheads(matrix.gradients, matrix.settings["betas"])
-    ]
+def _certain_entries(
+    rule: equations.Rule, matrix: equations.Matrix, directions: list[Tensor]
+) -> list[Tensor]:
+    def above(share: float, values: Tensor) -> Tensor:
+        is_above: Tensor = values.abs() > share * values.norm() / math.sqrt(values.numel())
+        return is_above
+
+    if rule is equations.lion:
+        look_aheads = equations.look_aheads(matrix.gradients, matrix.settings["betas"])
+        return [above(1e-5, n) for n in look_aheads]
+    if matrix.settings.get("cautious_decay"):
+        return [above(0.1, direction) for direction in directions]
+    return [torch.ones_like(direction, dtype=torch.bool) for direction in directions]

@@ -20,6 +20,8 @@ _DTYPES = (torch.float32, torch.bfloat16)
 _FLOAT32_LIMIT = 1e-3
 # Newton–Schulz in bfloat16, the coarsest default, is off by about 0.02 on these gradients.
 _NARROW_LIMIT = 0.05
+# A momentum that is stored narrow is off by about a third of these.
+_STATE_LIMITS = {None: _FLOAT32_LIMIT, torch.bfloat16: 0.01, torch.int8: 0.03}
 _ROUNDING_LIMIT = 0.2
 # Fewer entries would leave the mean of their random roundings too uncertain.
 _ROUNDING_ENTRIES = 2**14
@@ -44,7 +46,8 @@ class Subject:
         self.small = Expected(case, ())
         self.whole = Expected(case, case.large) if case.large else self.small
         self.in_float32: dict[str, Any] = {"ns_dtype": torch.float32} if case.iterates else {}
-        self.default_limit = _NARROW_LIMIT if case.iterates else _FLOAT32_LIMIT
+        self.float32_limit = _STATE_LIMITS[case.settings.get("state_dtype")]
+        self.default_limit = _NARROW_LIMIT if case.iterates else self.float32_limit
 
 
 class _Run:
@@ -120,7 +123,14 @@ def _against_equations(run: _Run, limit: float, spacing: float = 0.0) -> Finding
 
 def float32(subject: Subject, fused: bool) -> Finding:
     run = _Run(subject.whole, subject.device, fused=fused, **subject.in_float32)
-    return _against_equations(run, _FLOAT32_LIMIT)
+    finding = _against_equations(run, subject.float32_limit)
+    # The wider limit would also pass a state that had stayed in float32.
+    if wanted := subject.case.settings.get("state_dtype"):
+        for name, weight in run.weights.items():
+            kept = {each.dtype for each in run.optimizer.state[weight].values()}
+            if weight.ndim > 1 and wanted not in kept:
+                raise TypeError(f"the momentum of {name} is not {wanted}")
+    return finding
 
 
 def default_precision(subject: Subject, fused: bool) -> Finding | None:

@@ -18,7 +18,7 @@ from rankone.recipes.common.settings import (
 # For each optimizer's name, its rate and options, as the command line would give them.
 Starts = dict[str, dict[str, str]]
 
-_WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "snsu", "robn")
+_WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "normuon", "snsu", "robn")
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class _Preset:
 def _rates(
     adamw: float, normalizedsgd: float, lion: float, muon: float, robn: float, oam: float
 ) -> dict[str, float]:
-    # The paper that defines SNSU runs it at Muon's rate.
+    # The paper that defines SNSU runs it at Muon's rate, and NorMuon's step is as long as Muon's.
     rates = {"adamw": adamw, "normalizedsgd": normalizedsgd, "lion": lion, "muon": muon}
-    return rates | {"snsu": muon, "robn": robn, "oam": oam}
+    return rates | {"normuon": muon, "snsu": muon, "robn": robn, "oam": oam}
 
 
 _PRESETS = {

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from rankone.recipes.common.errors import RecipeError
 
-OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "snsu", "robn", "oam")
+OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "normuon", "snsu", "robn", "oam")
 OWN_TASK = "own"
 PRESET_NAMES = ("small", "paper", "finetune")
 OPTIMIZER_PREFIX = "optimizer."

@@ -18,6 +18,7 @@ CLASS_NAMES = {
     "normalizedsgd": "NormalizedSGD",
     "lion": "Lion",
     "muon": "Muon",
+    "normuon": "NorMuon",
     "snsu": "SNSU",
     "robn": "ROBN",
     "oam": "OAM",
