@@ -78,6 +78,11 @@ def test_adamw_and_lion_tune_betas_and_decay(name, beta2, decay):
     }
 
 
+def test_a_beta_is_not_followed_towards_one():
+    _, best = searched("lion", lambda lr, options: -options.get("betas", (0.9, 0.99))[1])
+    assert 0.99 < best.optimizer_options["betas"][1] <= 0.999
+
+
 def test_a_search_starts_from_the_constructors_defaults():
     model = torch.nn.TransformerEncoderLayer(8, 2, 8)
     plan = Plan(task="lm", optimizers=["adamw", "lion", "oam"], rates=1, seeds=1, starts=UNTUNED)

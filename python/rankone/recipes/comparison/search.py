@@ -18,7 +18,8 @@ _BETAS = {"adamw": (0.9, 0.999), "lion": (0.9, 0.99)}
 _DECAY, _DECAY_FACTOR = 0.1, 4.0
 # One step divides 1 − β by this.
 _BETA_FACTORS = {"adamw": (2.0, 5.0), "lion": (2.0, 3.0)}
-_LOWEST_BETA = 0.4
+# Above the highest, runs differ only by noise, which a search would spend its budget following.
+_LOWEST_BETA, _HIGHEST_BETA = 0.4, 0.999
 _FINEST_STEP = 2**-12
 
 
@@ -42,7 +43,7 @@ def _geometric(name: str, centre: float, factor: float) -> Axis:
 def _beta(name: str, centre: float, factor: float) -> Axis:
     def value_at(position: float) -> float | None:
         beta = round(1 - (1 - centre) / factor**position, 6)
-        return beta if _LOWEST_BETA <= beta < 1 else None
+        return beta if _LOWEST_BETA <= beta <= _HIGHEST_BETA or not position else None
 
     return Axis(name, value_at)
 
