@@ -103,7 +103,7 @@ std::vector<Preset> rows() {
   const Options adam_betas = option("betas", Kind::Betas, Pair(0.9, 0.999));
   const Rule adamw{"adamw", decay(0.1) | adam_betas | eps(1e-8),
                    [](const Settings& s) { return adam_rule(s, true); }, "exp_avg"};
-  const MatrixRate orthogonal{0.02, 20};
+  const MatrixRate orthogonal{0.03, 20};
   const MatrixRate normalized{0.004, 2};
 
   return {
