@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import runpy
 import shutil
 import textwrap
@@ -23,7 +24,8 @@ from recipe_support import (
 
 import rankone.recipes
 from rankone.recipes.cli import main
-from rankone.recipes.tasks.own import mapped
+from rankone.recipes.common.presets import resolve
+from rankone.recipes.tasks.own import OwnTask, mapped
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "python"
 TASK = """\
@@ -144,6 +146,37 @@ def test_a_resumed_run_equals_an_unbroken_one(source, write, tmp_path, monkeypat
     write(SOURCES[source] + "# A comment is no change.")
     assert train(file, tmp_path / "broken", "--resume") == 0
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("training", ["yield from", "return iter"])
+@pytest.mark.parametrize("validation", ["yield from", "return iter"])
+def test_a_split_in_both_functions_shares_nothing(training, validation, write):
+    file = write(f"""
+        def part(number): return list(torch.utils.data.random_split(range(20), [16, 4])[number])
+        def train_data(): {training}(part(0))
+        def val_data(): {validation}(part(1))
+        """)
+    task = OwnTask(resolve("own", "small", "muon", {"task_file": str(file)}))
+    trained = set(itertools.islice(task.training(seed=1), 64))
+    assert set(task.validation()) == set(range(20)) - trained
+    assert "split at the file's top" in task.data.notes[0]
+
+
+def test_a_generator_reshuffles_if_validation_draws_nothing(write):
+    file = write("def train_data(): yield from torch.randperm(20).tolist()")
+    task = OwnTask(resolve("own", "small", "muon", {"task_file": str(file)}))
+    first, second = (list(itertools.islice(task.training(seed), 40)) for seed in (0, 1))
+    assert first[:20] != first[20:]
+    assert first != second
+
+
+def test_a_model_of_another_size_does_not_resume(write, tmp_path):
+    task = types.SimpleNamespace(**runpy.run_path(write()), width=4)
+    task.model = lambda: torch.nn.Linear(4, task.width)
+    rankone.recipes.compare(task, optimizers=["adamw"], out=tmp_path, steps=2, quick=True)
+    task.width = 5
+    with pytest.raises(rankone.recipes.RecipeError, match="20 parameters, but this one has 25"):
+        rankone.recipes.compare(task, optimizers=["adamw", "lion"], out=tmp_path, resume=True)
 
 
 def test_a_changed_task_does_not_resume(write, tmp_path, monkeypatch, capsys):

@@ -196,6 +196,17 @@ def test_a_search_resumes_and_takes_more_budget(tuned, tmp_path, monkeypatch, ca
     assert capsys.readouterr().out.endswith(f"{line}\n")
 
 
+def test_settings_that_the_budget_missed_are_named(tuned):
+    adamw = read_json(tuned / "results.json")["optimizers"][0]
+    assert "beta1" in adamw["untuned"]
+    assert "The budget ran out before AdamW" in (tuned / "report.html").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--rates", "--rate-factor"])
+def test_a_search_keeps_its_first_rates(flag, tuned, capsys):
+    assert "widen it with" in error_line(compare("mlp", tuned, "--resume", flag, 5), capsys)
+
+
 def test_a_budget_must_cover_the_rates(tmp_path, capsys):
     assert "must cover" in error_line(compare("mlp", tmp_path, "--budget", 2, "--full"), capsys)
 
@@ -275,6 +286,19 @@ def test_the_decision():
         "It reaches the final loss of adamw in 40% of the steps and 80% of the time "
         "that AdamW needs.",
     ]
+
+
+def test_a_loss_that_only_rose_recommends_nothing():
+    results = results_of(adamw=[[1, 2, 3]], muon=[[1, 1, 2]])
+    assert results["decision"]["to_baseline"] == {}
+    assert in_words(results)[0].startswith("Use none yet")
+
+
+def test_a_lead_that_divergence_decided_says_so():
+    results = results_of(adamw=[[5, 4, 3]], muon=[[5, 2, 1]])
+    results["optimizers"][1]["diverged_seeds"] = 1
+    words = in_words(results | {"decision": decide(results)})
+    assert words[:2] == ["Use adamw.", "muon reached a lower loss, but diverged on more seeds."]
 
 
 def test_one_seed_and_no_adamw_claim_nothing():

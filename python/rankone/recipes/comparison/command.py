@@ -75,8 +75,13 @@ def run_comparison(
                 plan = _without_idle_oam(plan, task)
             if is_new and plan.budget and validation_size(plan.shared, task) > 1:
                 plan = dataclasses.replace(plan, overrides={"score_apart": "true"} | plan.overrides)
-            _check_optimizers(plan, task)
+            parameters = _check_optimizers(plan, task)
         summaries = ended_runs(plan, task, out)
+        if others := {summary["parameters"] for summary in summaries.values()} - {parameters}:
+            raise RecipeError(
+                f"{out}: holds runs of a model with {others.pop():,} parameters, but this one has "
+                f"{parameters:,}; choose another --out"
+            )
         if plan.pending(summaries):
             most_jobs = max(most_jobs, jobs)
         storage.write_json(out / _PLAN, {**dataclasses.asdict(plan), "jobs": most_jobs})
@@ -111,8 +116,6 @@ def _new_plan(out: Path, task: str, overrides: dict[str, str], choices: Mapping[
         if (out / name).exists():
             raise RecipeError(f"{out / name}: would be overwritten; choose another --out")
     plan = _plan(task=task, overrides=overrides, **new_choices(task, overrides, choices))
-    if 0 < plan.budget < plan.rates:
-        raise RecipeError(f"--budget ({plan.budget}) must cover the first --rates ({plan.rates})")
     return dataclasses.replace(plan, starts=starts_of(task, plan.preset))
 
 
@@ -131,6 +134,12 @@ def _resumed_plan(
         raise RecipeError(f"{out / _PLAN}: is not a comparison's plan: {error}") from error
     if task != before.task:
         raise RecipeError(f"{out}: holds a comparison on {before.task}, not {task}")
+    for name in ("rates", "rate_factor") if before.budget > before.rates else ():
+        if choices.get(name, saved[name]) != saved[name]:
+            raise RecipeError(
+                f"{out}: another --{name.replace('_', '-')} would start its search again and leave "
+                "out runs that it has made; widen it with --budget"
+            )
     plan = _plan(**{**saved, **choices, "overrides": before.overrides | overrides})
     same_optimizers = dataclasses.replace(plan, optimizers=before.optimizers)
     if changed := differences(before.shared, same_optimizers.shared):
@@ -140,6 +149,8 @@ def _resumed_plan(
 
 def _plan(**fields: Any) -> Plan:
     plan = Plan(**fields)
+    if 0 < plan.budget < plan.rates:
+        raise RecipeError(f"--budget ({plan.budget}) must cover the first --rates ({plan.rates})")
     if not (data := getattr(plan.shared, "data", None)):
         return plan
     # Stored whole, so that the comparison can resume from another directory.
@@ -156,8 +167,11 @@ def _without_idle_oam(plan: Plan, task: Task) -> Plan:
     return dataclasses.replace(plan, optimizers=[name for name in plan.optimizers if name != "oam"])
 
 
-def _check_optimizers(plan: Plan, task: Task) -> None:
-    """A mistake in the last optimizer's options must not wait for the others to finish."""
+def _check_optimizers(plan: Plan, task: Task) -> int:
+    """A mistake in the last optimizer's options must not wait for the others to finish.
+
+    Returns the model's number of parameters.
+    """
     machine = Machine(plan.shared)
     if isinstance(task, OwnTask):
         # Nor must a mistake in the task leave a folder that looks like a comparison.
@@ -168,6 +182,7 @@ def _check_optimizers(plan: Plan, task: Task) -> None:
     model = task.build_model()
     for settings in plan.centres.values():
         build_optimizer(settings, task, model, total_steps(settings, task))
+    return sum(weight.numel() for weight in model.parameters())
 
 
 def _write_results(results: Record, out: Path) -> None:
@@ -193,6 +208,7 @@ def _print_table(headings: list[str], rows: list[list[str]], console: Console) -
             justify="left" if heading in ("Optimizer", "Settings") else "right",
             no_wrap=heading not in ("Optimizer", "Settings"),
             overflow="fold",
+            min_width=len("NormalizedSGD") if heading == "Optimizer" else None,
         )
     for row in rows:
         table.add_row(*row)

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
 from typing import Any
 
 from rankone.recipes.training.run_folder import Record
@@ -25,6 +24,7 @@ def decide(results: Record) -> Record | None:
         return None
     best, *others = entries
     baseline = next((e for e in entries if e["optimizer"].lower().split(":")[0] == "adamw"), None)
+    has_target = baseline is not None and _has_learnt(baseline)
     rivals = others[:1] + [entry for entry in others[1:] if entry is baseline]
     return {
         "optimizer": best["optimizer"],
@@ -34,13 +34,23 @@ def decide(results: Record) -> Record | None:
         "to_baseline": {
             entry["optimizer"]: _cost_to_reach(entry, baseline["val_loss"]["mean"])
             for entry in entries
-            if baseline
+            if baseline and has_target
         },
     }
 
 
 def _finished(entry: Record) -> list[Record]:
     return [run for run in entry["runs"] if run["status"] == "finished"]
+
+
+def mean_curve(entry: Record, name: str) -> list[float]:
+    curves = (run["curve"][name] for run in _finished(entry))
+    return [statistics.fmean(values) for values in zip(*curves, strict=False)]
+
+
+def _has_learnt(entry: Record) -> bool:
+    losses = mean_curve(entry, "val_loss")
+    return losses[-1] < losses[0]
 
 
 def _lead(best: Record, rival: Record) -> Record:
@@ -56,12 +66,8 @@ def _lead(best: Record, rival: Record) -> Record:
 
 def _cost_to_reach(entry: Record, target: float) -> Record | None:
     """Where the seeds' mean curve first gets down to `target`, between two evaluations."""
-
-    def mean(name: str) -> Sequence[float]:
-        curves = (run["curve"][name] for run in _finished(entry))
-        return [statistics.fmean(values) for values in zip(*curves, strict=False)]
-
-    points = list(zip(mean("val_loss"), mean("step"), mean("seconds"), strict=True))
+    curves = (mean_curve(entry, name) for name in ("val_loss", "step", "seconds"))
+    points = list(zip(*curves, strict=True))
     for before, after in itertools.pairwise(points):
         if before[0] <= target:
             return {"steps": before[1], "seconds": before[2]}
@@ -85,9 +91,17 @@ def in_words(results: Record) -> list[str]:
         False: "which is within the seeds' spread, so take it as a tie",
         None: "but one seed cannot tell that from chance",
     }
-    sentences = [f"Use {best}."] + [
+    opening = f"Use {best}."
+    if not _has_learnt(next(entry for entry in ranked(results) if "val_loss" in entry)):
+        opening = (
+            f"Use none yet: even {best} ended no better than the untrained model. Try fewer "
+            "--steps, more data or another --lr."
+        )
+    sentences = [opening] + [
         f"Its loss is {lead['gap']:.3g} below that of {labels[lead['over']]}, "
         f"{verdicts[lead['beyond_spread']]}."
+        if lead["gap"] >= 0
+        else f"{labels[lead['over']]} reached a lower loss, but diverged on more seeds."
         for lead in decision["leads"]
     ]
     ours, theirs = map(decision["to_baseline"].get, (decision["optimizer"], decision["baseline"]))

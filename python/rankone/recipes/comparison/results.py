@@ -60,6 +60,7 @@ def _entry(plan: Plan, task: Task, optimizer: str, summaries: Summaries, out: Pa
         "options": settings.optimizer_options,
         "lr": best.get("lr"),
         "tuned": tuned,
+        "untuned": [name for name in best if name not in tuned] if plan.budget else [],
         "edge": edges.get("lr"),
         "edges": edges,
         "python": as_python(settings, task, total_steps(settings, task)) if repeats else None,

@@ -1,7 +1,10 @@
 """The table of results and its caveats, as text that the terminal and the report share."""
 
-from rankone.recipes.comparison.decision import ranked
+from rankone.recipes.comparison.decision import mean_curve, ranked
 from rankone.recipes.training.run_folder import Record
+
+# Of the untrained model's loss. A smaller rise at the end of a run is taken for noise.
+_RISE = 0.02
 
 
 def result_table(results: Record) -> tuple[list[str], list[list[str]]]:
@@ -60,6 +63,17 @@ def caveats(results: Record) -> list[str]:
             notes.append(
                 f"* {label}'s best {'rate' if name == 'lr' else name} is the {edge} tried, so it "
                 f"may do better: search on with --resume --budget {results['search_runs'] + 6}."
+            )
+        if entry["untuned"]:
+            notes.append(
+                f"The budget ran out before {label}'s {', '.join(entry['untuned'])}: search on "
+                f"with --resume --budget {results['search_runs'] + 6}."
+            )
+        losses = mean_curve(entry, "val_loss")
+        if losses and losses[-1] - min(losses) > _RISE * abs(losses[0]):
+            notes.append(
+                f"{label}'s loss was {min(losses):.3f} before it rose to {losses[-1]:.3f}, so the "
+                "run may be too long for its data."
             )
         if not entry["runs"]:
             notes.append(f"{label} diverged at every rate tried.")

@@ -27,6 +27,17 @@ def seed_generators(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+def has_drawn_since(seed: int) -> bool:
+    """Whether a global generator has moved since `seed_generators(seed)`. It seeds them again."""
+
+    def draws() -> tuple[float, ...]:
+        numbers = (torch.rand(()).item(), random.random(), np.random.random())
+        seed_generators(seed)
+        return numbers
+
+    return draws() != draws()
+
+
 def samples_at(positions: range, size: int, seed: int) -> Indices:
     """Which of `size` samples come at these positions. Each epoch is a fresh shuffle of all."""
     epochs, offsets = np.divmod(np.arange(positions.start, positions.stop), size)

@@ -14,12 +14,16 @@ from torch import Tensor, nn
 
 from rankone.recipes.common.errors import DataError, RecipeError
 from rankone.recipes.common.settings import OwnSettings
-from rankone.recipes.data.order import derive_seed, seed_generators
+from rankone.recipes.data.order import derive_seed, has_drawn_since, seed_generators
 from rankone.recipes.tasks.base import DataInfo, Task
 from rankone.recipes.tasks.own_code import OwnCode
 
 # Past this, validation data that has no length is taken to be endless.
 _MOST_UNSIZED_BATCHES = 10_000
+_SPLIT_NOTE = (
+    "val_data() draws random numbers, perhaps for a split, so train_data() always starts from the "
+    "same seed and may repeat one order. To avoid that, split at the file's top."
+)
 
 
 class OwnTask(Task):
@@ -33,6 +37,7 @@ class OwnTask(Task):
         for name, batches in (("train_data", train), ("val_data", self._val)):
             if isinstance(batches, Iterator) and batches is self._open(name):
                 raise self.code.mistake(name, "must return a new iterator each time it is called")
+        self._may_split = self._validation_is_drawn()
         train_size = _length(train)
         if settings.epochs and not train_size:
             raise self.code.mistake("train_data", "has no length, so give --steps and not epochs")
@@ -46,7 +51,7 @@ class OwnTask(Task):
             train_size=train_size,
             val_size=min(_length(self._val) or len(opening), self._eval_batches or 2**53),
             fingerprint=digest.hexdigest(),
-            notes=[],
+            notes=[_SPLIT_NOTE] if self._may_split and isinstance(train, Iterator) else [],
         )
 
     def build_model(self) -> nn.Module:
@@ -70,7 +75,7 @@ class OwnTask(Task):
         for epoch in itertools.count():
             order = derive_seed(seed, "order", epoch)
             if epoch and isinstance(batches, Iterator):
-                batches = self._open("train_data", order)
+                batches = self._open("train_data", 0 if self._may_split else order)
             with self.code.blaming("train_data"):
                 _reorder(batches, order, epoch)
             yield from self._one_pass("train_data", batches, order)
@@ -108,6 +113,14 @@ class OwnTask(Task):
         # The validation loss already has that name.
         return {"loss_metric" if name == "loss" else name: x for name, x in metrics.items()}
 
+    def _validation_is_drawn(self) -> bool:
+        """If so, `train_data` must draw the same numbers, or a split in each would overlap."""
+        batches = self._open("val_data")
+        if isinstance(batches, Generator):
+            with self.code.blaming("val_data"), closing(batches):
+                next(batches, None)
+        return has_drawn_since(0)
+
     def _open(self, name: str, seed: int = 0) -> Iterable[Any]:
         # One seed for both functions, so that a `random_split` in each makes the same split.
         seed_generators(seed)
@@ -127,7 +140,9 @@ class OwnTask(Task):
             with self.code.blaming(name):
                 iterator = iter(batches)
             for number in itertools.count():
-                seed_generators(derive_seed(seed, "batch", number))
+                # A generator's body starts only now, and any split in it.
+                splits = self._may_split and number == 0 and isinstance(batches, Generator)
+                seed_generators(0 if splits else derive_seed(seed, "batch", number))
                 with self.code.blaming(name):
                     batch = next(iterator, end)
                 if batch is end:
