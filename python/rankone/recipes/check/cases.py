@@ -100,7 +100,10 @@ class Model(nn.Module):
         self.embed_tokens = nn.Embedding(257, 64)
         self.attention = nn.MultiheadAttention(64, num_heads=ATTENTION_HEADS)
         shapes = [(176, 96), (96, 176), (37, 11), *large]
-        self.layers = nn.ModuleList(nn.Linear(columns, rows, False) for rows, columns in shapes)
+        # In blocks, since a lone layer whose outputs fit no other is routed as a head.
+        self.layers = nn.ModuleList(
+            nn.ModuleDict({"mlp": nn.Linear(columns, rows, False)}) for rows, columns in shapes
+        )
         self.convolution = nn.Conv2d(5, 14, 3)
         self.norm = nn.LayerNorm(67)
         self.lm_head = nn.Linear(67, 257, bias=False)
