@@ -8,20 +8,16 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/hardshrink.h>
 #include <ATen/ops/lerp.h>
-#include <ATen/ops/mul.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "bases/bases.h"
-#include "engine/directions.h"
 #include "engine/int8_momentum.h"
 #include "engine/path.h"
+#include "engine/portable_directions.h"
 #include "engine/rounding.h"
 #include "kernels/cpu/threads.h"
-#include "linalg/newton_schulz.h"
 #include "linalg/normalize.h"
-#include "linalg/random.h"
 
 // A step costs an accelerator launches and bytes. So operators work in place on a whole batch, and
 // a tensor list holds one dtype, or ATen would launch a kernel for each of its tensors.
@@ -78,7 +74,7 @@ class PortablePath final : public Path {
   void apply(Batch batch, const at::Tensor& directions) override {
     begin(batch);
     const Packed values(job_, batch, values_);
-    write(values, directions, gain(batch));
+    write_scaled(values, directions, gain(batch));
     descend(values, gain(batch));
   }
 
@@ -91,7 +87,7 @@ class PortablePath final : public Path {
       return rule_.is_entrywise() ? std::min(at::get_num_threads(), 16) << 17 : 1 << 21;
     }
     const bool has_wide_products =
-        form_ == Form::NewtonSchulz && bytes_of(products_dtype(/*side=*/1)) > 2;
+        form_ == Form::NewtonSchulz && bytes_of(products_dtype(job_, /*side=*/1)) > 2;
     const bool is_lean =
         !has_wide_products && !job_.group.cautious_decay &&
         (form_ != Form::General || (rule_.is_adam() && job_.group.split.empty())) &&
@@ -221,68 +217,9 @@ class PortablePath final : public Path {
     return values;
   }
 
-  at::ScalarType products_dtype(int64_t side) const {
-    return linalg::iteration_dtype(job_.traits.newton_schulz, job_.like.param, side);
-  }
-
-  /// Widens, transposes and multiplies in one pass.
-  void write(const Packed& values, const at::Tensor& directions, double gain) const {
-    at::Tensor out = values.stacks.front().values;
-    at::mul_out(out, directions, at::full({1}, gain, job_.options));
-  }
-
-  /// Replaces look-aheads by their directions times `gain`.
   void to_directions_(const Packed& values, double gain) {
-    const auto& [batch, ahead] = values.stacks.front();
-    if (form_ == Form::Sign) {
-      // Unlike sign(), this keeps a NaN.
-      const double huge = 2 / linalg::smallest_normal(ahead);
-      values.flat.mul_(std::copysign(huge, gain)).clamp_(-std::abs(gain), std::abs(gain));
-    } else if (form_ == Form::Scaled) {
-      for (const Packed::Stack& stack : values.stacks) scale_(stack, gain);
-    } else if (form_ == Form::NewtonSchulz) {
-      write(values, rescaled(job_, batch, orthogonalized(ahead)), gain);
-    } else if (form_ == Form::HadamardRows) {
-      write(values, with_unit_rows(batch, ahead), gain);
-    } else {
-      const at::Tensor result = directions_of(job_, batch, ahead);
-      write(values, result.is_alias_of(ahead) ? result.clone() : result, gain);
-    }
-  }
-
-  void scale_(const Packed::Stack& stack, double gain) const {
-    const Matrix& like = stack.batch.front();
-    if (like.scalings != nullptr) {
-      scale_as_wholes_(stack, &WholeScalings::look_ahead);
-      stack.values.mul_(gain);
-    } else {
-      linalg::scale_matrices(stack.values, stack.values,
-                             gain * Traits::length(like.rows, like.columns), job_.traits.eps);
-    }
-  }
-
-  at::Tensor orthogonalized(const at::Tensor& ahead) const {
-    const NewtonSchulzOptions& options = job_.traits.newton_schulz;
-    const at::ScalarType dtype = products_dtype(std::min(ahead.size(1), ahead.size(2)));
-    const bool is_narrowed = bytes_of(dtype) < bytes_of(job_.dtype());
-    at::Tensor start = is_narrowed ? at::empty(ahead.sizes(), job_.options.dtype(dtype)) : ahead;
-    linalg::scale_matrices(start, ahead, 1, options.eps);
-    if (!is_narrowed) start = start.to(dtype);
-    linalg::Scratch unused(ahead.device());
-    return linalg::iterate(std::move(start), options, unused);
-  }
-
-  /// ROBN's direction. The basis turns the longer side, or a square matrix's outputs.
-  at::Tensor with_unit_rows(Batch batch, const at::Tensor& ahead) {
-    const bool is_wide =
-        ahead.size(1) == ahead.size(2) ? job_.group.transposed : ahead.size(1) < ahead.size(2);
-    const at::Tensor tall =
-        is_wide ? spare_.tensor(ahead.mT().sizes(), job_.dtype()).copy_(ahead.mT()) : ahead;
-    const bases::Hadamard basis(tall.size(1), basis_keys(batch), job_.dtype());
-    basis.forward_(tall);
-    linalg::normalize_rows_(tall, job_.traits.eps);
-    basis.back_(tall);
-    return is_wide ? tall.mT() : tall;
+    const at::Tensor keys = form_ == Form::HadamardRows ? basis_keys(values.batch) : at::Tensor();
+    engine::to_directions_(job_, values, gain, keys, spare_);
   }
 
   /// Whether one number on the host says how far every entry moves.
