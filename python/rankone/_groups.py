@@ -103,7 +103,8 @@ def complete(
     """
     described = [([facts for _, facts in weights], settings) for settings, weights, _ in given]
     made, doubts = _C.complete_groups(optimizer, defaults, described, earlier == 0)
-    groups, placements, known = [], [], preset(optimizer).keys
+    groups: list[Group] = []
+    placements, known = [], preset(optimizer).keys
     # What a wrapper has added to the defaults. torch adds "differentiable" to a copy's.
     foreign = {
         k: v for k, v in defaults.items() if k not in {*known, "matrix_lr", "differentiable"}
@@ -134,6 +135,6 @@ def complete(
 def _name_of_part(name: str, values: Group, is_undecayed: bool, others: Sequence[Group]) -> str:
     """Loggers need distinct names. The first part of a user's group keeps the name itself."""
     rule = values["rule"] if isinstance(values["rule"], str) else "fused"
-    words = (name, rule, values.get("adamw_role"), is_undecayed and "no_decay")
+    words = (name, rule, values.get("adamw_role"), "no_decay" if is_undecayed else None)
     name = "/".join(filter(None, words))
     return f"{name}/{len(others)}" if any(g.get("name") == name for g in others) else name

@@ -37,7 +37,7 @@ def with_own_keys(saved_groups: Sequence[Group]) -> Sequence[Group]:
     if sorted(name for each in names for name in each) == sorted(by_name):
         pairs = zip(saved_groups, names, strict=True)
         return [{**group, "params": [by_name[name] for name in each]} for group, each in pairs]
-    if any(len(g.get("param_names", g["params"])) != len(g["params"]) for g in saved_groups):
+    if any("param_names" in g and len(g["param_names"]) != len(g["params"]) for g in saved_groups):
         raise ValueError(
             "the checkpoint was routed otherwise, and set_optimizer_state_dict has mixed up its "
             "groups; pass the whole optimizer state to optimizer.load_state_dict instead"
@@ -101,8 +101,8 @@ def _regrouped(
         saved_cut = len(saved_prefix) - len(prefix) if saved_prefix.endswith(prefix) else 0
         if not all("param_names" in saved_groups[at] for at in theirs):
             cut = saved_cut = 0
-        for index in left:
-            by_name.setdefault(unwrapped(names[index])[cut:], deque()).append(index)
+        for i in left:
+            by_name.setdefault(unwrapped(names[i])[cut:], deque()).append(i)
         for at in sorted(theirs, key=lambda at: "param_names" not in saved_groups[at]):
             saved, members = saved_groups[at], []
             saved_names = saved.get("param_names", ())

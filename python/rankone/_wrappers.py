@@ -11,8 +11,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from rankone._groups import Group
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
-_PER_GROUP = ("lr_lambdas", "base_lrs", "_last_lr", "min_lrs", "max_lrs")
-_PER_GROUP += ("base_momentums", "max_momentums")
+_PER_GROUP = (
+    "lr_lambdas",
+    "base_lrs",
+    "_last_lr",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
+)
 
 
 def under_zero_redundancy(

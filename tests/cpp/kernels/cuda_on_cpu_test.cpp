@@ -180,7 +180,7 @@ TEST(CudaRounding, IsKeyedOnThePlaceInTheWholeTensor) {
   const Case lion{settings_for({"lion"}), {}};
   const at::Tensor whole = at::full({6, 40}, 1.0, at::kBFloat16);
   const at::Tensor shard = at::full({4, 21}, 1.0, at::kBFloat16);
-  std::array groups{lion.group(Path::Portable)};
+  std::array groups{lion.group(Path::Cpu)};
   groups[0].weights.push_back({.param = whole, .grad = whole.clone()});
   engine::distributed::step(groups);
 

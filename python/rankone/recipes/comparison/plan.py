@@ -160,7 +160,7 @@ def search_loss(summary: Record) -> float:
     """What the search ranks a run by."""
     if summary["status"] != "finished":
         return math.inf
-    return float(summary.get("tuning_loss", summary["val_loss"]))
+    return float(summary["tuning_loss" if "tuning_loss" in summary else "val_loss"])
 
 
 def _best(trials: Iterable[Trial], summaries: Summaries) -> Trial | None:

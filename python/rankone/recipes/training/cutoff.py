@@ -28,4 +28,4 @@ class Cutoff:
 
 
 def _loss(record: Record) -> float:
-    return float(record.get("tuning_loss", record["val_loss"]))
+    return float(record["tuning_loss" if "tuning_loss" in record else "val_loss"])
