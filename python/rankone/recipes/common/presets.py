@@ -18,7 +18,8 @@ from rankone.recipes.common.settings import (
 # For each optimizer's name, its rate and options, as the command line would give them.
 Starts = dict[str, dict[str, str]]
 
-_WITH_ADAMW_GROUP = ("normalizedsgd", "muon", "normuon", "snsu", "robn")
+_LIKE_MUON = ("muon", "normuon", "snsu")
+_WITH_ADAMW_GROUP = ("normalizedsgd", *_LIKE_MUON, "robn")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,10 @@ _PRESETS = {
         rates=_rates(adamw=3e-3, normalizedsgd=2e-3, lion=8e-4, muon=2e-2, robn=2e-3, oam=4e-4),
         adamw_group={"lr": 3e-3},
         tuned={
-            "adamw": {"lr": 4e-3, "betas": (0.8, 0.975), "weight_decay": 0.1},
-            "normalizedsgd": {"lr": 4e-3, "adamw.lr": 1e-2},
-            "lion": {"lr": 8e-4, "betas": (0.8, 0.97), "weight_decay": 0.1},
-            "muon": {"lr": 2e-2, "adamw.lr": 1e-2},
-            "snsu": {"lr": 2e-2, "adamw.lr": 1e-2},
-            "robn": {"lr": 4e-3, "adamw.lr": 1e-2},
-            "oam": {"lr": 8e-4, "attention_lr": 6e-2},
+            "adamw": {"lr": 4e-3, "betas": (0.8, 0.995), "weight_decay": 0.025},
+            **{name: {"lr": 1.4e-2, "adamw.lr": 1.4e-2} for name in _LIKE_MUON},
+            "robn": {"lr": 8e-3, "adamw.lr": 4e-2},
+            "oam": {"lr": 8e-4, "attention_lr": 0.48},
         },
     ),
     ("lm", "paper"): _Preset(
@@ -99,13 +97,8 @@ _PRESETS = {
         rates=_rates(adamw=2e-3, normalizedsgd=4e-3, lion=5e-4, muon=1e-2, robn=4e-3, oam=1e-3),
         adamw_group={"lr": 2e-3},
         tuned={
-            "adamw": {"lr": 4e-3, "betas": (0.9, 0.975), "weight_decay": 0.1},
-            "normalizedsgd": {"lr": 8e-3, "adamw.lr": 4e-3},
-            "lion": {"lr": 1e-3, "betas": (0.9, 0.97), "weight_decay": 0.1},
-            "muon": {"lr": 1e-2, "adamw.lr": 4e-3},
-            "snsu": {"lr": 1e-2, "adamw.lr": 4e-3},
-            "robn": {"lr": 8e-3, "adamw.lr": 4e-3},
-            "oam": {"lr": 2e-3, "attention_lr": 3e-2},
+            "adamw": {"lr": 8e-3, "betas": (0.9, 0.995)},
+            **{name: {"lr": 2.8e-2, "adamw.lr": 4e-3} for name in _LIKE_MUON},
         },
     ),
     ("vit", "paper"): _Preset(
