@@ -90,8 +90,9 @@ clang: $(VENV)/.tools
 	CXX=clang++ RANKONE_CUDA=OFF CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation \
 		--no-deps --upgrade --target build/clang/site -Cbuild-dir=build/clang/cmake \
 		-Ccmake.define.RANKONE_FRONTEND=ON -Ccmake.define.RANKONE_WERROR=ON .
+	$(BIN)/python tests/python/bare_environment.py build/clang/bare torch
 	PYTHONPATH=build/clang/site RANKONE_CACHE=/dev/null OMP_WAIT_POLICY=passive \
-		$(BIN)/python -m rankone check --device cpu
+		build/clang/bare/bin/python -m rankone check --device cpu
 
 aarch64: $(VENV)/.tools
 	$(BIN)/cmake -S tests/cpp/aarch64 -B build/aarch64 -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \

@@ -150,6 +150,7 @@ class OptimizerWith : public Optimizer {
 
 /// An optimizer that leaves to AdamW whatever is not a hidden matrix.
 template <class Derived, class OptionsType>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): users call the inherited constructors.
 class WithAdamW : public OptimizerWith<OptionsType> {
  public:
   using OptimizerWith<OptionsType>::OptimizerWith;

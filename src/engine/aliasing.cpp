@@ -72,11 +72,11 @@ std::unordered_set<const Weight*> separate_aliases(std::span<Group> groups) {
   if (linalg::is_tracing()) return {};
   const std::vector<Stretch> stretches = stretches_of(groups);
   std::unordered_set<const Weight*> aliased;
-  std::unordered_set<Weight*> overwritten;
+  std::vector<Weight*> overwritten;
   for (auto a = stretches.begin(); a != stretches.end(); ++a) {
     for (auto b = a + 1; b != stretches.end() && b->device == a->device && b->begin < a->end; ++b) {
       if (a->is_grad() || b->is_grad()) {
-        if (a->is_grad() != b->is_grad()) overwritten.insert((a->is_grad() ? a : b)->weight);
+        if (a->is_grad() != b->is_grad()) overwritten.push_back((a->is_grad() ? a : b)->weight);
         continue;
       }
       const bool is_certain =
@@ -94,6 +94,7 @@ std::unordered_set<const Weight*> separate_aliases(std::span<Group> groups) {
       aliased.insert({a->weight, b->weight});
     }
   }
+  overwritten.erase(std::unique(overwritten.begin(), overwritten.end()), overwritten.end());
   for (Weight* weight : overwritten) weight->grad = weight->grad.clone();
   return aliased;
 }

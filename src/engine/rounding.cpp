@@ -32,8 +32,9 @@ RandomRounding::RandomRounding(const Job& job, Batch all, const at::Tensor& step
     // Counted in the whole tensor, so that a shard rounds as its weight would in one process.
     const int64_t place = matrix.offset + matrix.place_shift;
     const int64_t pitch = matrix.pitch + matrix.place_skip;
-    corners.push_back(static_cast<uint32_t>(place / pitch) * kernels::kNoiseStride);
-    corners.push_back(static_cast<uint32_t>(place % pitch) * kernels::kNoiseStride);
+    for (const int64_t line : {place / pitch, place % pitch}) {
+      corners.push_back(static_cast<uint32_t>(static_cast<uint64_t>(line) * kernels::kNoiseStride));
+    }
   }
   // A key's two halves serve the rows and the columns.
   const at::Tensor halves = linalg::keys_of(streams, steps).view(at::kInt).view({-1, 2, 1});

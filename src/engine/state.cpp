@@ -20,10 +20,9 @@ std::vector<int64_t> sizes_of(const OwnState::mapped_type& blocks) {
   return {elements};
 }
 
+/// Newton-Schulz would too, but it dwarfs a copy, and its owner may store the weight otherwise.
 bool ignores_order_of_inputs(const Rule& rule) {
-  if (rule.is_entrywise()) return true;
-  const Traits::Form form = rule.potential->traits().form;
-  return form == Traits::Form::Scaled || form == Traits::Form::NewtonSchulz;
+  return rule.is_entrywise() || rule.potential->traits().form == Traits::Form::Scaled;
 }
 
 at::Tensor saved_tensor(const State& saved, const std::string& name, const Weight& weight) {
@@ -98,9 +97,7 @@ OwnState own_state_of(const Group& group, const Weight& weight) {
 std::vector<int64_t> stepping_order(const Group& group, const Weight& weight) {
   const at::Tensor& param = weight.param;
   if (param.dim() < 3 || param.is_contiguous()) return {};
-  const bool is_local = !weight.sharding || (!weight.is_shard() &&
-                                             std::ranges::all_of(group.rules, &Rule::is_entrywise));
-  if (!is_local || group.transposed || group.layout == Layout::Stack ||
+  if (weight.is_shard() || group.transposed || group.layout == Layout::Stack ||
       group.state_dtype == at::kChar ||
       !std::ranges::all_of(group.rules, ignores_order_of_inputs) ||
       !own_state_of(group, weight).empty()) {

@@ -49,7 +49,8 @@ void Step::run() {
     Plan plan(loss_scale_, &answers_);
     do {
       plan.add(*next->first, *next->second);
-    } while (++next != weights_.end() && plan.copied_bytes() < kCopiedBytesAtOnce &&
+      ++next;
+    } while (next != weights_.end() && plan.copied_bytes() < kCopiedBytesAtOnce &&
              !aliased_.contains(next->second));
     plan.run();
     plan.finish();

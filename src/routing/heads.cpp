@@ -292,6 +292,7 @@ void mark_heads(std::vector<Weight>& weights) {
   const auto is_copy = [&](const Module& module) { return copies.contains(&module); };
   std::unordered_map<const Module*, std::vector<Weight*>> networks;
   for (Weight& weight : weights) networks[enclosing(weight.owner, is_copy)].push_back(&weight);
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): they share no weight.
   for (const auto& [copy, members] : networks) mark_heads_among(members);
 }
 

@@ -56,7 +56,7 @@ bool is_expert_stack(const Words& path) {
 
 /// "wq", "queries" and "qcontent" give "q".
 std::string_view letters_of(std::string_view word) {
-  if (word.starts_with("w")) word.remove_prefix(1);
+  if (word.starts_with('w')) word.remove_prefix(1);
   if (is_one_of(word, {"query", "queries", "toqueries", "qproj", "qcontent", "qpos"})) return "q";
   if (is_one_of(word, {"key", "keys", "tokeys", "kproj", "kcontent", "kpos"})) return "k";
   if (is_one_of(word, {"value", "values", "tovalues", "vproj"})) return "v";

@@ -139,6 +139,7 @@ void mark_projections(std::vector<Weight>& weights) {
     blocks[block].push_back({&weight, split_lowercase(name).front(), projection_name(name),
                              weight.name.find("lora_") != std::string::npos});
   }
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): they share no weight.
   for (auto& [block, members] : blocks) mark_block(*block, members);
 }
 

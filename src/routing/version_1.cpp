@@ -19,7 +19,7 @@ bool matches(const std::string& text, const char* pattern) {
 
 bool has_word(const std::string& component, const char* pattern) {
   return std::ranges::any_of(words_of(component),
-                             [&](auto word) { return matches(word, pattern); });
+                             [&](const auto& word) { return matches(word, pattern); });
 }
 
 bool is_head(const std::string& component) {

@@ -133,6 +133,7 @@ class PairProducts : public PanelProducts<float> {
   PairProducts(const PackedMatrix<float>& matrix, bool narrow_squares)
       : PanelProducts(matrix), narrow_squares_(narrow_squares) {}
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): run_steps knows the type.
   void gram(Square& out) const {
     const Panels<float> y = pairs_of(tall_);
     run_symmetric<float>({out, y, y, out, 1, 0}, current_isa().pairs.symmetric_tiles);
@@ -161,6 +162,7 @@ class PairProducts : public PanelProducts<float> {
       current_isa().pairs.multiply_rows(tall_, pairs, diagonal_, rows, buffer);
     });
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   /// Rounds the matrix in place too, so that it agrees with its pairs as an addend.

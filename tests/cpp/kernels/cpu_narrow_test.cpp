@@ -15,7 +15,7 @@ namespace {
 
 /// Lion's step on a block of three rows, with float32 arrays that any narrow dtype could hold.
 struct NarrowStep {
-  static constexpr int64_t kRows = 3, kColumns = 7 * 1021, kCount = kRows * kColumns;
+  static constexpr int64_t kRows = 3, kColumns = int64_t{7} * 1021, kCount = kRows * kColumns;
 
   explicit NarrowStep(int64_t first_place) {
     for (uint32_t i = 0; i < kCount; ++i) {

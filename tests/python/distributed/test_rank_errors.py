@@ -118,7 +118,7 @@ def set_up_with_placement(shape, placement):
         )
     else:
         placed = distribute_tensor(value, mesh_of(2), [Shard(placement)], src_data_rank=None)
-    rankone.Muon([("mixer", nn.Parameter(placed))])
+    rankone.Muon([("mixer.weight", nn.Parameter(placed))])
 
 
 @pytest.mark.parametrize(

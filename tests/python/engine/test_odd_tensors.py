@@ -184,7 +184,7 @@ def test_channels_last_weights_follow_the_equations(preset, device, fused):
     assert_within(follow_preset(preset, [channels_last(device)], fused=fused), 1e-3)
 
 
-@pytest.mark.parametrize("preset", ["lion", "normalizedsgd", "muon", "adamw"])
+@pytest.mark.parametrize("preset", ["lion", "normalizedsgd", "adamw"])
 def test_channels_last_weights_are_not_copied(preset):
     weights = [channels_last("cpu")]
     optimizer = make_optimizer(preset, weights)

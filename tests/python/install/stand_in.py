@@ -39,6 +39,11 @@ __version__ = {version!r}
 version = Names(cuda={cuda!r}, hip={hip!r}, xpu=None, git_version={commit!r})
 _C = Names(_GLIBCXX_USE_CXX11_ABI={abi!r})
 """
+# An editable install's finder would import the checkout, whatever PYTHONPATH says.
+WITHOUT_CHECKOUT = """
+import sys
+sys.meta_path[:] = [each for each in sys.meta_path if "rankone" not in type(each).__module__]
+"""
 IMPORT = ("-c", "import rankone; print(rankone._C.__file__)")
 BUILD = ("-m", "rankone", "build")
 
@@ -69,6 +74,7 @@ class Installation:
         shutil.copy(ready_binary, root / "ready.so")
         write(self.package / "__init__.py", "from rankone._binary import _C\n")
         write(self.package / "__main__.py", "print('the command line ran')\n")
+        write(self.site / "sitecustomize.py", WITHOUT_CHECKOUT)
         write(self.sources / "CMakeLists.txt", PROJECT)
         write(self.sources / "pyproject.toml", "")
         write(self.sources / "src" / "step.cpp", "")

@@ -3,6 +3,7 @@
 import _thread
 import copy
 import math
+import signal
 
 import pytest
 import torch
@@ -275,7 +276,11 @@ def test_an_odd_frozen_weight_is_left_alone_until_it_has_a_gradient(name, kind):
         optimizer.step()
 
 
-def test_ctrl_c_in_the_first_step_leaves_weights_and_state_together(monkeypatch):
+def test_ctrl_c_in_the_first_step_leaves_weights_and_state_together(monkeypatch, request):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     class Interrupted(rankone._engine._C.Groups):
         def step(self, *arguments):
             super().step(*arguments)

@@ -129,7 +129,8 @@ inline void load_int8(const Block& block, int64_t scale_run, Run elements, float
     const Floats scale(block.momentum_scales[index]);
     for_each_vector(end - begin, [&](int64_t i, int64_t count) RANKONE_LAMBDA {
       fetch_ahead(stored + begin + i);
-      (widen(load_lanes(stored + begin + i, count)) * scale).store(values + begin + i, count);
+      (widen(load_lanes(stored + begin + i, count)) * scale)
+          .store(values + begin + i, static_cast<int>(count));
     });
     begin = end;
   }
@@ -144,7 +145,8 @@ void convert_adam_ratios(float* values, const float* second_moment, int64_t leng
     const Floats root =
         at::vec::clamp_max(Floats::loadu(second_moment + i, count).sqrt(), Floats(1e20F));
     const Floats ratio = x / root;
-    (kInto ? ratio & (ratio.abs() <= Floats(FLT_MAX)) : x * root).store(values + i, count);
+    (kInto ? ratio & (ratio.abs() <= Floats(FLT_MAX)) : x * root)
+        .store(values + i, static_cast<int>(count));
   });
 }
 
