@@ -2,7 +2,6 @@
 
 #include "engine/directions.h"
 #include "engine/path.h"
-#include "kernels/cpu/threads.h"
 #include "kernels/random.h"
 #include "linalg/newton_schulz.h"
 
@@ -241,7 +240,6 @@ class FusedPath final : public Path {
   linalg::Scratch workspace_{job_.options.device()};
   linalg::Scratch clips_{job_.options.device()};
   linalg::Scratch norms_{job_.options.device()};
-  kernels::cpu::DenormalsAsZero denormals_{job_.options.device().is_cpu()};
 };
 
 }  // namespace

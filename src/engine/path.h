@@ -37,6 +37,7 @@ class Path {
  private:
   c10::DeviceGuard device_;
   linalg::BackendChoice choice_;
+  linalg::DenormalsAsZero denormals_{job_.options.device().is_cpu()};
 };
 
 /// Our kernels, where the job has a back end.

@@ -16,7 +16,6 @@
 #include "engine/path.h"
 #include "engine/portable_directions.h"
 #include "engine/rounding.h"
-#include "kernels/cpu/threads.h"
 #include "linalg/normalize.h"
 
 // A step costs an accelerator launches and bytes. So operators work in place on a whole batch, and
@@ -338,7 +337,6 @@ class PortablePath final : public Path {
   linalg::Scratch spare_{job_.options.device()};
   linalg::Scratch momenta_{job_.options.device()};
   linalg::Scratch second_moments_{job_.options.device()};
-  kernels::cpu::DenormalsAsZero denormals_{job_.options.device().is_cpu()};
 };
 
 }  // namespace

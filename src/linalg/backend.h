@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "kernels/backend.h"
+#include "kernels/cpu/threads.h"
 
 // Hands tensors to the kernels.
 namespace rankone::linalg {
@@ -25,6 +26,8 @@ class BackendChoice {
  private:
   std::pair<at::Device, const kernels::Backend*> previous_;
 };
+
+using kernels::cpu::DenormalsAsZero;
 
 kernels::Dtype kernel_dtype(at::ScalarType dtype);
 

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import rankone
 from spectra import relative_error
 from trajectory import make_optimizer, make_weights, set_gradients
 
@@ -40,6 +41,8 @@ def test_a_step_equals_float32s_from_the_same_momentum(preset, state_dtype):
 
 @pytest.mark.parametrize(("preset", "state_dtype"), [*CASES, ("adamw", torch.int8)], ids=str)
 def test_threads_do_not_change_a_bit(preset, state_dtype):
+    if preset == "muon" and rankone.build_info()["isa"] == "default":
+        pytest.skip("without AVX2 the products are ATen's, whose sums depend on the threads")
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 3):

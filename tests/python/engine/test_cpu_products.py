@@ -62,6 +62,7 @@ def test_int16_stays_within_its_error_bounds(kind, jordan, polar_express):
 # Equal entries give the largest sums that the scaling allows, and all of one sign.
 @pytest.mark.parametrize("kind", ["constant", "rank-one", "fast-decay", "scaled-both"])
 @pytest.mark.parametrize("shape", [(6, 2**17), (2**17 - 1, 7)], ids=str)
+@needs_integer_tiles
 def test_long_int16_sums_do_not_overflow(kind, shape):
     matrix = matrix_of(kind, shape)
     assert relative_error(in_int16(matrix), reference.newton_schulz(matrix)) <= 1e-2
