@@ -62,6 +62,22 @@ _PRESETS = {
             "oam": {"lr": 8e-4, "attention_lr": 0.48},
         },
     ),
+    ("lm", "medium"): _Preset(
+        settings={
+            "width": 256,
+            "layers": 2,
+            "heads": 4,
+            "ffn_width": 1024,
+            "context": 32,
+            "batch_size": 8,
+            "steps": 2000,
+            "eval_samples": 1024,
+            "evaluations": 8,
+        },
+        rates=_rates(adamw=1e-3, normalizedsgd=1e-3, lion=2e-4, muon=4e-3, robn=1e-3, oam=2.5e-4),
+        adamw_group={"lr": 4e-3},
+        options={"adamw": {"betas": (0.9, 0.995)}, "oam": {"attention_lr": 0.06}},
+    ),
     ("lm", "paper"): _Preset(
         settings={
             "width": 768,
@@ -100,6 +116,21 @@ _PRESETS = {
             "adamw": {"lr": 8e-3, "betas": (0.9, 0.995)},
             **{name: {"lr": 2.8e-2, "adamw.lr": 4e-3} for name in _LIKE_MUON},
         },
+    ),
+    ("vit", "medium"): _Preset(
+        settings={
+            "width": 48,
+            "layers": 2,
+            "heads": 4,
+            "ffn_width": 96,
+            "batch_size": 128,
+            "epochs": 3.0,
+            "eval_samples": 4000,
+            "evaluations": 8,
+        },
+        rates=_rates(adamw=8e-3, normalizedsgd=4e-3, lion=1e-3, muon=2e-2, robn=6e-3, oam=2e-3),
+        adamw_group={"lr": 6e-3},
+        options={"adamw": {"betas": (0.9, 0.995)}, "oam": {"attention_lr": 0.06}},
     ),
     ("vit", "paper"): _Preset(
         settings={

@@ -13,7 +13,7 @@ from rankone.recipes.common.errors import RecipeError
 
 OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "normuon", "snsu", "robn", "oam")
 OWN_TASK = "own"
-PRESET_NAMES = ("small", "paper", "finetune")
+PRESET_NAMES = ("small", "medium", "paper", "finetune")
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
