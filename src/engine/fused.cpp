@@ -130,14 +130,14 @@ class FusedPath final : public Path {
   }
 
  private:
-  at::ScalarType packed_dtype(int64_t side) const {
-    return linalg::iteration_dtype(job_.traits.newton_schulz, job_.like.param, side);
+  at::ScalarType packed_dtype() const {
+    return linalg::iteration_dtype(job_.traits.newton_schulz, job_.like.param);
   }
 
   /// How many arrays of a batch's size are alive at once, counted in the arithmetic's dtype.
   int64_t copies() const {
     if (form_ != Form::NewtonSchulz) return form_ == Form::Scaled ? 1 : 2;
-    return kernels::ceil_div(5 * bytes_of(packed_dtype(1)), bytes_of(dtype_));
+    return kernels::ceil_div(5 * bytes_of(packed_dtype()), bytes_of(dtype_));
   }
 
   /// Points the following passes at these matrices, and measures their gradients for clipping.
@@ -211,8 +211,8 @@ class FusedPath final : public Path {
       // The norm comes first, so that the look-ahead is packed already normalized and narrowed.
       const NewtonSchulzOptions& options = job_.traits.newton_schulz;
       arguments_.look_ahead_scalings = measure(Pass::MeasureLookAhead, {1, options.eps}, norms_);
-      const at::ScalarType dtype = packed_dtype(std::min(batch[0].rows, batch[0].columns));
-      return rescaled(job_, batch, linalg::iterate(pack(batch, dtype), options, workspace_));
+      return rescaled(job_, batch,
+                      linalg::iterate(pack(batch, packed_dtype()), options, workspace_));
     }
     at::Tensor packed = pack(batch, dtype_);
     if (form_ == Form::HadamardRows &&

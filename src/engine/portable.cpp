@@ -86,7 +86,7 @@ class PortablePath final : public Path {
       return rule_.is_entrywise() ? std::min(at::get_num_threads(), 16) << 17 : 1 << 21;
     }
     const bool has_wide_products =
-        form_ == Form::NewtonSchulz && bytes_of(products_dtype(job_, /*side=*/1)) > 2;
+        form_ == Form::NewtonSchulz && bytes_of(products_dtype(job_)) > 2;
     const bool is_lean =
         !has_wide_products && !job_.group.cautious_decay &&
         (form_ != Form::General || (rule_.is_adam() && job_.group.split.empty())) &&

@@ -26,7 +26,7 @@ void scale_(const Job& job, const Packed::Stack& stack, double gain) {
 
 at::Tensor orthogonalized(const Job& job, const at::Tensor& ahead) {
   const NewtonSchulzOptions& options = job.traits.newton_schulz;
-  const at::ScalarType dtype = products_dtype(job, std::min(ahead.size(1), ahead.size(2)));
+  const at::ScalarType dtype = products_dtype(job);
   const bool is_narrowed = bytes_of(dtype) < bytes_of(job.dtype());
   at::Tensor start = is_narrowed ? at::empty(ahead.sizes(), job.options.dtype(dtype)) : ahead;
   linalg::scale_matrices(start, ahead, 1, options.eps);
@@ -51,8 +51,8 @@ at::Tensor with_unit_rows(const Job& job, const at::Tensor& ahead, const at::Ten
 
 }  // namespace
 
-at::ScalarType products_dtype(const Job& job, int64_t side) {
-  return linalg::iteration_dtype(job.traits.newton_schulz, job.like.param, side);
+at::ScalarType products_dtype(const Job& job) {
+  return linalg::iteration_dtype(job.traits.newton_schulz, job.like.param);
 }
 
 void write_scaled(const Packed& values, const at::Tensor& directions, double gain) {

@@ -5,8 +5,8 @@
 // The portable path's directions, for each form of potential.
 namespace rankone::engine {
 
-/// What Newton-Schulz multiplies in, for matrices with this shorter side.
-at::ScalarType products_dtype(const Job& job, int64_t side);
+/// What Newton-Schulz multiplies in.
+at::ScalarType products_dtype(const Job& job);
 
 /// Widens, transposes and multiplies a batch of one shape in one pass.
 void write_scaled(const Packed& values, const at::Tensor& directions, double gain);

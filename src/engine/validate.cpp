@@ -93,7 +93,7 @@ void check_device(const Weight& weight, const Group& group) {
                     ", for which this build of rankone has no kernels; pass fused=None");
   for (const Rule& rule : group.rules) {
     if (rule.potential)
-      linalg::iteration_dtype(rule.potential->traits().newton_schulz, weight.param, 1);
+      linalg::iteration_dtype(rule.potential->traits().newton_schulz, weight.param);
   }
 }
 

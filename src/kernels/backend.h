@@ -83,8 +83,6 @@ class Backend {
   virtual bool takes_narrow_momentum(int64_t /*scale_run*/) const { return false; }
   /// Whether the device multiplies matrices of this dtype without emulating it.
   virtual bool has_units(Dtype) const { return true; }
-  /// Whether Newton-Schulz is fastest on bfloat16 for matrices with this shorter side.
-  virtual bool prefers_bfloat16(int64_t /*side*/) const { return false; }
 };
 
 const Backend& cpu_backend();

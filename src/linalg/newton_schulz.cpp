@@ -59,17 +59,14 @@ void check_options(const NewtonSchulzOptions& options) {
                     dtype);
 }
 
-at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Tensor& like,
-                               int64_t side) {
+at::ScalarType iteration_dtype(const NewtonSchulzOptions& options, const at::Tensor& like) {
   TORCH_CHECK_VALUE(options.dtype != at::kShort || like.is_cpu(),
                     "ns_dtype int16 runs only on a CPU, but got a tensor on ", like.device());
   if (like.scalar_type() == at::kDouble) return at::kDouble;
   if (options.dtype) return *options.dtype == at::kShort ? at::kFloat : *options.dtype;
   // AMD's MI200 flushes float16's denormals, which most entries of the first squares are.
   if (like.is_cuda() && at::globalContext().hasROCM()) return at::kBFloat16;
-  if (like.is_cuda() || like.is_mps() || like.is_xpu()) return at::kHalf;
-  const kernels::Backend* backend = backend_for(like.device());
-  return backend != nullptr && backend->prefers_bfloat16(side) ? at::kBFloat16 : at::kFloat;
+  return like.is_cuda() || like.is_mps() || like.is_xpu() ? at::kHalf : at::kFloat;
 }
 
 at::Tensor iterate(at::Tensor batch, const NewtonSchulzOptions& options,
@@ -96,8 +93,7 @@ at::Tensor orthogonalize(const at::Tensor& m, const NewtonSchulzOptions& options
                     m.sizes());
   const linalg::PlainMathGuard guard;
   if (m.numel() == 0) return m.clone();
-  const at::ScalarType dtype =
-      linalg::iteration_dtype(options, m, std::min(m.size(-2), m.size(-1)));
+  const at::ScalarType dtype = linalg::iteration_dtype(options, m);
   const at::ScalarType norm_dtype = linalg::math_dtype(promoteTypes(m.scalar_type(), dtype));
   const at::Tensor stacked = m.unsqueeze(0).flatten(0, -3).to(norm_dtype);
   at::Tensor batch = linalg::normalize_matrices(stacked, options.eps).to(dtype).contiguous();

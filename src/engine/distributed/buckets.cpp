@@ -16,10 +16,7 @@ at::ScalarType direction_dtype(const SharedMatrix& matrix) {
   const at::ScalarType wide = math_dtype(matrix.weight());
   if (job.traits.form != Traits::Form::NewtonSchulz || !matrix.whole.own_state().empty())
     return wide;
-  // A CPU's own choice depends on its model, and so may differ between ranks.
-  if (job.like.param.is_cpu() && !options.dtype) return wide;
-  const at::ScalarType dtype = linalg::iteration_dtype(
-      options, job.like.param, std::min(matrix.whole.rows, matrix.whole.columns));
+  const at::ScalarType dtype = linalg::iteration_dtype(options, job.like.param);
   return elementSize(dtype) == 2 ? dtype : wide;
 }
 

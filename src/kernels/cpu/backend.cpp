@@ -131,10 +131,6 @@ class CpuBackend final : public Backend {
     if (dtype == Dtype::BFloat16) return current_units().bfloat16;
     return dtype != Dtype::Float16 || current_units().float16;
   }
-  /// Only AMX beats int16, and only on sides that make up for ATen's cost per product.
-  bool prefers_bfloat16(int64_t side) const override {
-    return current_units().bfloat16 && !current_units().pairs && side >= 256;
-  }
 };
 
 }  // namespace

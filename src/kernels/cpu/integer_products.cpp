@@ -62,26 +62,29 @@ struct Patch {
   Panels<float> sums;
 };
 
+IntegerLoops::Multiply fastest_multiply() {
+  if (current_units().amx) return integer_loops().multiply_with_amx;
+  return current_units().vnni ? integer_loops().multiply_with_vnni : integer_loops().multiply;
+}
+
 /// Some panels of a patch of alpha left^T right. The last terms fetch what the caller needs next.
 void multiply_patch(const Patch& patch, Range panels, const Operand& left, const Operand& right,
                     float alpha, bool upper_only, std::pair<Upcoming, Upcoming> afterwards) {
-  const auto multiply =
-      current_units().vnni ? integer_loops().multiply_with_vnni : integer_loops().multiply;
+  const IntegerLoops::Multiply multiply = fastest_multiply();
   for (int64_t k = 0; k < left.terms.count; ++k) {
     auto [first, second] = k + 1 == left.terms.count
                                ? afterwards
                                : std::pair(left.upcoming(k + 1, patch.i, {0, patch.bands}),
                                            right.upcoming(k + 1, patch.j, panels));
-    for (int64_t p = panels.begin; p < panels.end; ++p) {
-      multiply(
-          {.out = patch.panel(p),
-           .left = {left.panel(k, patch.i, 0), left.panel_rows(), upper_only ? p + 1 : patch.bands},
-           .right = right.panel(k, patch.j, p),
-           .terms = left.terms.tiles(k) * tile_side(),
-           .alpha = alpha,
-           .adds = k > 0},
-          first, second);
-    }
+    multiply({.out = patch.sums,
+              .left = {left.panel(k, patch.i, 0), left.panel_rows(), patch.bands},
+              .right = {right.panel(k, patch.j, 0), right.panel_rows(), patch.sums.count},
+              .panels = panels,
+              .terms = left.terms.tiles(k) * tile_side(),
+              .alpha = alpha,
+              .adds = k > 0,
+              .upper_only = upper_only},
+             first, second);
   }
 }
 

@@ -36,6 +36,7 @@ const Units& current_units() {
     // Intel's cores have the instruction too, but on fewer ports than their float32 products.
     const bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
     return {.vnni = has("avx512_vnni"),
+            .amx = has_amx("amx_int8"),
             .int16 = true,
             .pairs = pairs,
             .bfloat16 = at::hasMKLDNN() && (pairs || has_amx("amx_bf16")),

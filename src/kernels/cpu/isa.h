@@ -117,15 +117,19 @@ struct Upcoming {
   int64_t pitch = kPiece;
 };
 
-/// One float32 panel = alpha left^T right, plus itself if `adds`. The operands are integer panels.
+/// Some panels of out = alpha left^T right, plus itself if `adds`. The operands are integer panels.
 /// The first row of one holds each column's unit, and each later element two int16 terms.
 struct IntegerProduct {
-  float* out;
-  Panels<float> left;  ///< One panel for each tile of `out`.
-  const float* right;
+  RANKONE_INLINE int64_t bands_of(int64_t panel) const {
+    return upper_only ? panel + 1 : left.count;
+  }
+
+  Panels<float> out, left, right;
+  Range panels;
   int64_t terms;
   float alpha;
   bool adds;
+  bool upper_only;  ///< Leaves out the tiles below the diagonal.
 };
 
 /// Up to a tile's height of a stored matrix's rows, and what each entry is multiplied by: its row's
@@ -138,12 +142,13 @@ struct StoredRows {
 };
 
 struct IntegerLoops {
-  /// The most terms in an integer panel.
+  /// The most terms in an integer panel, and the most columns in a product.
   static constexpr int64_t kMostTerms = 256;
   using Multiply = void (*)(const IntegerProduct&, Upcoming&, Upcoming&);
 
   Multiply multiply;
   Multiply multiply_with_vnni;  ///< The same bits. To be called only if Units::vnni.
+  Multiply multiply_with_amx;   ///< The same bits. To be called only if Units::amx.
   void (*quantize_columns)(const float* panel, int64_t rows, float* integers);
   /// Makes an integer panel of the transpose of one band of tiles.
   void (*quantize_rows)(const Panels<float>&, int64_t band, float* integers);
@@ -213,7 +218,8 @@ const Isa& current_isa();
 /// What this CPU multiplies faster than float32, at that level.
 struct Units {
   bool vnni;               ///< Has the instruction that multiplies and accumulates int16.
-  bool int16;              ///< With that instruction or without.
+  bool amx;                ///< Has the matrix unit that multiplies bytes, and may use it.
+  bool int16;              ///< With those or without.
   bool pairs;              ///< bfloat16, in our own tiles.
   bool bfloat16, float16;  ///< In ATen's products.
 };

@@ -48,14 +48,21 @@ RANKONE_INLINE const float* next_piece(Upcoming& upcoming, const float* otherwis
   return upcoming.data - upcoming.pitch;
 }
 
+/// addend + the value of a sum of integer products, given the units of its two operands.
+RANKONE_INLINE Floats scaled_sum(Floats sum, Floats right_units, Floats left_unit, Floats addend) {
+  return at::vec::fmadd(values_of(words_of(sum)) * right_units, left_unit, addend);
+}
+
 template <bool kVnni, class Sums>
-RANKONE_INLINE void multiply_integer_rows(const IntegerProduct& product, int64_t tile, Sums& sums,
-                                          const float* first_piece, const float* second_piece) {
+RANKONE_INLINE void multiply_integer_rows(const IntegerProduct& product, int64_t band,
+                                          int64_t panel, Sums& sums, const float* first_piece,
+                                          const float* second_piece) {
   constexpr int64_t kSteps = 4;
   constexpr int64_t kFetched = Upcoming::kPiece * 2 * kSteps / IntegerLoops::kMostTerms;
-  const float* const row_units = tile_at(product.left, 0, tile);
+  const float* const row_units = tile_at(product.left, 0, band);
+  const float* const column_units = tile_at(product.right, 0, panel);
   const float* left = row_units + kWidth;
-  const float* right = product.right + kWidth;
+  const float* right = column_units + kWidth;
   const float* const end = right + (product.terms / 2 * kWidth);
   int64_t fetched = 0;
   // As a do-while loop, GCC 12 would keep the sums on the stack.
@@ -75,17 +82,16 @@ RANKONE_INLINE void multiply_integer_rows(const IntegerProduct& product, int64_t
     fetched += kFetched;
   }
 
-  const Floats units_low = Floats(product.alpha) * Floats::loadu(product.right);
-  const Floats units_high = Floats(product.alpha) * Floats::loadu(product.right + kHalfWidth);
-  float* const out = product.out + (tile * kWidth * kWidth);
+  const Floats units_low = Floats(product.alpha) * Floats::loadu(column_units);
+  const Floats units_high = Floats(product.alpha) * Floats::loadu(column_units + kHalfWidth);
+  float* const out = tile_at(product.out, band, panel);
   // The first terms are added to zeros, which costs no branch.
   alignas(64) static constexpr float kZeros[kWidth * kWidth]{};
   const float* const addend = product.adds ? out : kZeros;
   sums.for_each([&](int64_t row, Floats& low, Floats& high) RANKONE_LAMBDA {
     const Floats unit(row_units[row]);
     const auto finish = [&](Floats sum, Floats units, int64_t offset) RANKONE_LAMBDA {
-      at::vec::fmadd(values_of(words_of(sum)) * units, unit, Floats::loadu(addend + offset))
-          .store(out + offset);
+      scaled_sum(sum, units, unit, Floats::loadu(addend + offset)).store(out + offset);
     };
     finish(low, units_low, row * kWidth);
     finish(high, units_high, (row * kWidth) + kHalfWidth);
@@ -94,11 +100,14 @@ RANKONE_INLINE void multiply_integer_rows(const IntegerProduct& product, int64_t
 
 template <bool kVnni>
 void multiply_integers(const IntegerProduct& product, Upcoming& first, Upcoming& second) {
-  for (int64_t tile = 0; tile < product.left.count; ++tile) {
-    for_each_row_group<float>([&](auto sums) RANKONE_LAMBDA {
-      multiply_integer_rows<kVnni>(product, tile, sums, next_piece(first, product.right),
-                                   next_piece(second, product.right));
-    });
+  for (int64_t panel = product.panels.begin; panel < product.panels.end; ++panel) {
+    const float* const cached = tile_at(product.right, 0, panel);
+    for (int64_t band = 0; band < product.bands_of(panel); ++band) {
+      for_each_row_group<float>([&](auto sums) RANKONE_LAMBDA {
+        multiply_integer_rows<kVnni>(product, band, panel, sums, next_piece(first, cached),
+                                     next_piece(second, cached));
+      });
+    }
   }
 }
 

@@ -9,6 +9,7 @@
 #include "kernels/cpu/loops/thin.h"
 #endif
 #ifdef CPU_CAPABILITY_AVX512
+#include "kernels/cpu/loops/amx.h"
 #include "kernels/cpu/loops/pairs.h"
 #endif
 
@@ -33,6 +34,9 @@ constexpr Loops<T> make_loops() noexcept {
 constexpr bool kHasFastProducts = true;
 constexpr IntegerLoops kIntegerLoops{.multiply = CPU_CAPABILITY::multiply_integers<false>,
                                      .multiply_with_vnni = CPU_CAPABILITY::multiply_integers<true>,
+#ifdef CPU_CAPABILITY_AVX512
+                                     .multiply_with_amx = AVX512::amx::multiply,
+#endif
                                      .quantize_columns = CPU_CAPABILITY::quantize_columns,
                                      .quantize_rows = CPU_CAPABILITY::quantize_rows,
                                      .add_scaled = CPU_CAPABILITY::add_scaled,
