@@ -77,6 +77,11 @@ _PRESETS = {
         rates=_rates(adamw=1e-3, normalizedsgd=1e-3, lion=2e-4, muon=4e-3, robn=1e-3, oam=2.5e-4),
         adamw_group={"lr": 4e-3},
         options={"adamw": {"betas": (0.9, 0.995)}, "oam": {"attention_lr": 0.06}},
+        tuned={
+            "adamw": {"lr": 5e-4, "betas": (0.9, 0.999), "weight_decay": 0.025},
+            "muon": {"lr": 2.8e-3},
+            "robn": {"adamw.lr": 8e-3},
+        },
     ),
     ("lm", "paper"): _Preset(
         settings={
@@ -131,6 +136,14 @@ _PRESETS = {
         rates=_rates(adamw=8e-3, normalizedsgd=4e-3, lion=1e-3, muon=2e-2, robn=6e-3, oam=2e-3),
         adamw_group={"lr": 6e-3},
         options={"adamw": {"betas": (0.9, 0.995)}, "oam": {"attention_lr": 0.06}},
+        tuned={
+            "adamw": {"lr": 1.6e-2, "betas": (0.9, 0.999)},
+            "muon": {"lr": 5e-3},
+            "normuon": {"lr": 1e-2},
+            "snsu": {"lr": 1e-2, "adamw.lr": 1.2e-2},
+            "robn": {"lr": 4.2e-3},
+            "oam": {"lr": 5.7e-3},
+        },
     ),
     ("vit", "paper"): _Preset(
         settings={
