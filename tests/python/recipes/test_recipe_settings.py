@@ -157,3 +157,16 @@ def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
     fields = [field for kind in SETTINGS_OF_TASK.values() for field in dataclasses.fields(kind)]
     assert {f.name for f in fields if f.metadata and f"`{f.name}`" not in manual} == set()
+
+
+@pytest.mark.parametrize(
+    ("task", "optimizer", "lr", "options"),
+    [
+        ("lm", "adamw", 5e-4, {"betas": [0.9, 0.999], "weight_decay": 0.025}),
+        ("lm", "robn", 1e-3, {"adamw.lr": 8e-3}),
+        ("vit", "oam", 5.7e-3, {"attention_lr": 0.06}),
+    ],
+)
+def test_medium_presets_start_from_the_tuned_settings(task, optimizer, lr, options):
+    settings = resolve(task, "medium", optimizer, {})
+    assert (settings.lr, settings.optimizer_options) == (lr, options)
