@@ -80,6 +80,7 @@ _PRESETS = {
         tuned={
             "adamw": {"lr": 5e-4, "betas": (0.9, 0.999), "weight_decay": 0.025},
             "muon": {"lr": 2.8e-3},
+            "snsu": {"lr": 2e-3},
             "robn": {"adamw.lr": 8e-3},
         },
     ),
