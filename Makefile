@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/dev
-TORCH ?= torch==2.14.1 torchvision==0.29.1
+TORCH ?= torch==2.16.0 torchvision==0.29.2
 # A compiler that includes torch takes up to 2 GB, so more than 8 of them outgrow a laptop.
 JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
 # OFF compiles file by file, which is quicker once you are editing C++.
@@ -13,6 +13,8 @@ CMAKE_FLAGS ?=
 BIN := $(abspath $(VENV))/bin
 # Python compiles the few modules that are imported, once; pip would compile them all.
 unexport PYTHONDONTWRITEBYTECODE
+# DeepSpeed would compile its operators while pip installs it.
+export DS_BUILD_OPS = 0
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # CMake builds the extension into python/rankone, so the editable install need only point there.
 INSTALL_EXTRAS := $(PIP) $(TORCH) --no-build-isolation --editable
@@ -22,7 +24,7 @@ CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo build-tests test test-trainers lint tidy format sanitize clang aarch64 install-test install
-.PHONY: packages stand-in gpu-check clean
+.PHONY: docs test-deepspeed packages stand-in gpu-check clean
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -31,14 +33,16 @@ $(VENV)/.tools: constraints.txt
 	touch $@
 
 $(VENV)/.recipes: pyproject.toml $(VENV)/.tools
-	$(INSTALL_EXTRAS) '.[recipes]'
+	$(INSTALL_EXTRAS) '.[vision]'
 	touch $@
 
-$(VENV)/.test $(VENV)/.trainers $(VENV)/.lint: $(VENV)/.%: $(VENV)/.recipes
-	$(INSTALL_EXTRAS) '.[$*]'
+# fastai is in no extra, since it brings torchvision.
+$(VENV)/.trainers: BESIDES = fastai
+$(VENV)/.test $(VENV)/.trainers $(VENV)/.docs $(VENV)/.lint: $(VENV)/.%: $(VENV)/.recipes
+	$(INSTALL_EXTRAS) '.[$*]' $(BESIDES)
 	touch $@
 
-packages: $(VENV)/.test $(VENV)/.trainers $(VENV)/.lint
+packages: $(VENV)/.test $(VENV)/.trainers $(VENV)/.docs $(VENV)/.lint
 
 .DEFAULT_GOAL := build
 build: $(VENV)/.recipes
@@ -63,9 +67,19 @@ stand-in: $(VENV)/.test build-tests
 	$(STAND_IN_PYTEST) --device standin
 	$(STAND_IN_PYTEST) --device standin-as-mps --one-of-each
 
-# The tests that run other libraries' trainers.
+# The tests that run other libraries' trainers. DeepSpeed looks for ninja on PATH.
+TRAINERS_PYTEST = PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q
 test-trainers: $(VENV)/.trainers build
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/trainers
+	$(TRAINERS_PYTEST) tests/trainers
+	$(TRAINERS_PYTEST) --quick tests/deepspeed
+
+test-deepspeed: $(VENV)/.trainers build
+	$(TRAINERS_PYTEST) tests/deepspeed
+
+# The manual, and the tests that run its examples.
+docs: $(VENV)/.docs $(VENV)/.test build
+	$(BIN)/mkdocs build --strict --site-dir build/site
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/docs
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check
