@@ -43,7 +43,8 @@ TOOL_LAYERS = {
     "recipes/data": {"recipes/common"},
     "recipes/common": set(),
 }
-TOOLS = ("cli", "check", "bench", "recipes")
+TOOL_LAYERS = {layer: {*used, "_tools"} for layer, used in TOOL_LAYERS.items()} | {"_tools": set()}
+TOOLS = ("cli", "check", "bench", "recipes", "_tools")
 # What a folder knows nothing of, among other projects' headers.
 TENSORS = r"ATen/(ATen|Tensor|core/|ops/)|torch/(?!csrc/stable/c/shim)"
 UNKNOWN_HEADERS = {"routing": "ATen/|torch/|pybind11/|Python", "kernels": TENSORS}
@@ -170,7 +171,7 @@ def test_no_import_goes_against_the_tools_layers():
 @pytest.mark.parametrize(
     ("files", "forbidden"),
     [
-        (python_files(ROOT, of_tools=True), r"rankone(\.\w+)?\._(?!_)"),
+        (python_files(ROOT, of_tools=True), r"rankone(\.\w+)?\._(?!_|tools\.)"),
         (
             [file for file in python_files(ROOT, of_tools=False) if file.name != "__main__.py"],
             rf"rankone\.({'|'.join(TOOLS)})\b",

@@ -1,0 +1,1 @@
+"""What `rankone check`, `rankone bench` and the recipes share. It needs torch alone."""

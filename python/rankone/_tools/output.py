@@ -1,0 +1,31 @@
+"""What the commands print: tables, and JSON."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """Markdown that also reads well in a terminal. Figures, after the text, align to the right."""
+    cells = [[cell.replace("|", r"\|") for cell in row] for row in (headings, *rows)]
+    columns = []
+    for index, column in enumerate(zip(*cells, strict=True)):
+        width = max(2, *map(len, column))
+        pad, edge = (str.ljust, "-") if index < text_columns else (str.rjust, ":")
+        heading, *body = (pad(cell, width) for cell in column)
+        columns.append([heading, edge.rjust(width, "-"), *body])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(member) for key, member in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(member) for member in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent)
