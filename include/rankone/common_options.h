@@ -19,13 +19,17 @@
   Self& name(Type value) { return set(#name, std::move(value)); } \
   Type name() const { return values_.get<Type>(#name); }
 
+// momentum: the share of the gradients' running mean that a step keeps, from 0 to below 1.
+// nesterov: whether the direction is taken from that mean mixed once more with the gradient.
 #define RANKONE_MOMENTUM_OPTIONS   \
   RANKONE_OPTION(double, momentum) \
   RANKONE_OPTION(bool, nesterov)
 
-// "qkv" or "heads": attention's projections are cut into matrices of their own.
+// split_attention: "qkv" treats the query, key and value of a fused projection as three matrices.
+// "heads" cuts those three, fused or not, into one matrix for each head.
 #define RANKONE_MATRIX_OPTIONS RANKONE_OPTION(std::optional<std::string>, split_attention)
 
+// ns_steps, ns_dtype and ns_coefficients: the fields of NewtonSchulzOptions, in orthogonalize.h.
 #define RANKONE_NEWTON_SCHULZ_OPTIONS                                   \
   RANKONE_OPTION(int64_t, ns_steps)                                     \
   RANKONE_OPTION(std::optional<at::ScalarType>, ns_dtype)               \
@@ -39,9 +43,16 @@ namespace rankone {
 
 class Optimizer;
 
+/// The decay rates of two running means, each from 0 to below 1.
 using Betas = std::tuple<double, double>;
 
-/// Overrides for the weights that get AdamW. What is not set keeps its default.
+/// Settings for the weights that get AdamW beside a matrix rule. What is not set keeps its default:
+/// the optimizer's lr up to 1e-3, torch's betas and eps, and the optimizer's weight_decay, except
+/// that vectors do not decay. A weight_decay that is set here reaches vectors too.
+///
+///     using rankone::AdamWOverrides;
+///     const auto adamw = AdamWOverrides().lr(3e-3).embedding(AdamWOverrides().lr(0.1));
+///     rankone::Muon optimizer(*model, rankone::MuonOptions(0.02).adamw(adamw));
 class AdamWOverrides {
   using Self = AdamWOverrides;
 
@@ -51,9 +62,11 @@ class AdamWOverrides {
   RANKONE_OPTION(double, eps)
   RANKONE_OPTION(double, weight_decay)
 
-  /// Settings for one role.
+  /// Settings for embeddings, position tables, learned tokens, and a head that is tied to one.
   Self& embedding(const AdamWOverrides& overrides) { return set_role("embedding.", overrides); }
+  /// Settings for the other output layers.
   Self& head(const AdamWOverrides& overrides) { return set_role("head.", overrides); }
+  /// Settings for all else that gets AdamW, such as biases and norms.
   Self& vector(const AdamWOverrides& overrides) { return set_role("vector.", overrides); }
 
  private:
@@ -93,7 +106,12 @@ class Options : public torch::optim::OptimizerOptions {
   friend class Optimizer;
 };
 
-/// The options that every optimizer has.
+/// The options that every optimizer has. A call with a value sets the option and can be chained,
+/// and a call without one reads it. The optimizer checks the values, and throws a c10::Error that
+/// names a bad one.
+///
+///     const auto options = rankone::MuonOptions(0.02).weight_decay(0.01).cautious_decay(true);
+///     const double momentum = options.momentum();  // not set, so the default
 template <class Derived>
 class CommonOptions : public Options {
  protected:
@@ -111,36 +129,48 @@ class CommonOptions : public Options {
   /* implicit */ CommonOptions(double lr) : CommonOptions() { values_.set("lr", lr); }
   // NOLINTEND(bugprone-crtp-constructor-accessibility)
 
+  /// The rate of the optimizer's own rule; under OAM and `from_adamw`, that of Adam. The other
+  /// rule follows it by a ratio, so one schedule moves both.
   RANKONE_OPTION(double, lr)
+  /// Decoupled decay: a step multiplies a weight by 1 - lr * weight_decay.
   RANKONE_OPTION(double, weight_decay)
+  /// Climbs the gradient instead of descending it.
   RANKONE_OPTION(bool, maximize)
-  /// Empty: our kernels where the device has them. False: plain ATen.
+  /// True requires rankone's kernels, and false keeps to plain ATen. Empty takes the kernels on a
+  /// CPU and ATen elsewhere.
   RANKONE_OPTION(std::optional<bool>, fused)
-  /// Affects only bfloat16 and float16 weights.
+  /// Rounds bfloat16 and float16 weights at random, so that steps below their spacing still add up.
+  /// It is on unless set to false.
   bool stochastic_rounding() const { return values_.find("stochastic_rounding") != false; }
   Self& stochastic_rounding(bool value) { return set("stochastic_rounding", value); }
+  /// Picks ROBN's bases and the noise of stochastic rounding. torch's generator is never used.
   RANKONE_OPTION(int64_t, seed)
-  /// An entry decays only where the update also shrinks it.
+  /// Decays an entry only where the update also shrinks it (Chen et al. 2025).
   RANKONE_OPTION(bool, cautious_decay)
-  /// kBFloat16 or kInt8 narrows the momentum.
+  /// kBFloat16 or kInt8 stores the momentum in less memory. Second moments stay float32.
   RANKONE_OPTION(std::optional<at::ScalarType>, state_dtype)
-  /// For the optimizers that have them, and for a group whose rule is "adamw".
+  /// For Lion and LionK, beta1 and beta2 of the step in optimizers.h. For OAM, and a group whose
+  /// rule is "adamw", Adam's betas. The other optimizers have `momentum` instead.
   RANKONE_OPTION(Betas, betas)
+  /// The least norm that a matrix is divided by. For ROBN it is added to each row's norm. For OAM,
+  /// and a group whose rule is "adamw", it is Adam's eps. Lion and LionK have none of their own.
   RANKONE_OPTION(double, eps)
 
+  /// Settings for the weights that get AdamW. OAM refuses them, since its own are Adam's.
   Self& adamw(const AdamWOverrides& overrides) {
     values_.adamw = overrides.values_.given;
     return static_cast<Self&>(*this);
   }
 
-  /// "adamw", or the optimizer's name in lower case; for OAM "attention" or "adam". A list names
-  /// one rule for each part of `split`. Empty leaves the choice to routing.
+  /// Overrides routing: "adamw", or the optimizer's name in lower case; for OAM "attention" or
+  /// "adam". A list names one rule for each part of `split`. Empty leaves the choice to routing.
   RANKONE_OPTION(std::vector<std::string>, rule)
   Self& rule(const std::string& name) { return rule({name}); }
   Self& rule(std::initializer_list<std::string> names) { return rule(std::vector(names)); }
-  /// "flatten" or "stack": how a weight of three or more dimensions is read as matrices.
+  /// How a weight of three or more dimensions is read. "flatten" makes it one matrix, shaped (first
+  /// dimension, rest). "stack" reads its last two dimensions as matrices, as for experts.
   RANKONE_OPTION(std::optional<std::string>, layout)
-  /// The output sizes of a fused weight's parts.
+  /// The output sizes of a fused weight's parts, each of which then steps as a matrix of its own.
   RANKONE_OPTION(std::vector<int64_t>, split)
   /// Whether matrices are stored as (in, out).
   RANKONE_OPTION(bool, transposed)

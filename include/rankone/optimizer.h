@@ -43,14 +43,14 @@ struct GivenGroup;
 
 /// What `Optimizer::state()` holds for a weight that has been stepped.
 struct ParameterState : torch::optim::OptimizerCloneableParamState<ParameterState> {
-  /// An int64 scalar on the weight's device.
+  /// How many steps the weight has taken: an int64 scalar on its device.
   TORCH_ARG(at::Tensor, step);
   /// Shaped like the weight, and at least float32 unless `state_dtype` is set.
   TORCH_ARG(at::Tensor, momentum_buffer);
-  /// Defined only under Adam and AdamW.
+  /// The second moment, which is defined only under Adam and AdamW.
   TORCH_ARG(at::Tensor, exp_avg_sq);
   using Named = std::map<std::string, at::Tensor, std::less<>>;
-  /// Whatever else the rule declares.
+  /// Whatever else the rule keeps, such as NorMuon's "row_mean_square" or int8's scales.
   TORCH_ARG(Named, others);
 
  public:
@@ -58,6 +58,7 @@ struct ParameterState : torch::optim::OptimizerCloneableParamState<ParameterStat
   const at::Tensor& exp_avg() const { return momentum_buffer(); }
 };
 
+/// Which rule one parameter got, and why.
 struct RoutingEntry {
   std::string name;
   std::vector<int64_t> shape;
@@ -75,22 +76,30 @@ using Routing = std::vector<RoutingEntry>;
 /// Prints a table.
 std::ostream& operator<<(std::ostream& out, const Routing& routing);
 
-/// Gives each weight a route, owns its state, and has the engine step it. Groups stay as given.
+/// The base of rankone's optimizers. It gives each weight a route, which says what rule the weight
+/// follows, and owns its state. `param_groups()` holds the groups as they were given, so libtorch's
+/// schedulers work, and so do `torch::save` and `torch::load`.
+///
+///     rankone::Muon optimizer(*model, rankone::MuonOptions(0.02));
+///     std::cout << optimizer.routing() << '\n';
+///     for (auto& group : optimizer.param_groups()) group.options().set_lr(0.01);
 class Optimizer : public torch::optim::Optimizer {
  public:
-  /// Updates every parameter that has a gradient. If any is refused, nothing changes.
+  /// Updates every parameter that has a gradient, and never writes to the gradients. If any is
+  /// refused, nothing changes. A `closure` is called first, and its loss is returned.
   at::Tensor step(LossClosure closure = nullptr) override;
 
-  /// Appends a group, and routes its weights. This hides libtorch's
+  /// Appends a group, and routes its weights. Call it on rankone's type: it hides libtorch's
   /// method, which is not virtual and drops the options of any optimizer that it does not know.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
+  /// The same for a module or named parameters, which tell routing more than bare tensors do.
   void add_param_group(const Parameters& params, const torch::optim::OptimizerOptions& options);
 
   /// Each parameter's name, shape and rule, and why it got that rule.
   Routing routing() const;
 
-  /// The rates of the next step, by rule or role.
+  /// The rates of the next step, by rule or role, such as {"muon", 0.02} and {"adamw", 0.001}.
   std::map<std::string, double> rates() const;
 
   /// For ranks that hold the same weights and gradients: from now on, one of them computes each
@@ -103,8 +112,10 @@ class Optimizer : public torch::optim::Optimizer {
   /// What this rank sent and computed in the last step that it shared with other ranks.
   StepCounts step_counts() const;
 
+  /// Writes the groups' options, the routes and the state. `torch::save` calls it.
   void save(torch::serialize::OutputArchive& archive) const override;
-  /// Takes a checkpoint's groups and options, and copies its state. On an error, nothing changes.
+  /// Takes a checkpoint's groups, routes and options but for `fused` and `state_dtype`, and copies
+  /// its state to each weight's device. On an error, nothing changes. `torch::load` calls it.
   void load(torch::serialize::InputArchive& archive) override;
 
  protected:
@@ -157,7 +168,8 @@ class Optimizer : public torch::optim::Optimizer {
   std::shared_ptr<const engine::distributed::Sharding> sharding_;
 };
 
-/// The constructors of every optimizer.
+/// The constructors of every optimizer. Each takes a module, tensors or groups (see parameters.h),
+/// and then the options that apply wherever a group has not set its own.
 template <class OptionsType>
 class OptimizerWith : public Optimizer {
  public:
@@ -177,8 +189,11 @@ class WithAdamW : public OptimizerWith<OptionsType> {
  public:
   using OptimizerWith<OptionsType>::OptimizerWith;
 
-  /// Replaces a tuned AdamW, given its torch::optim::AdamWOptions. Every group's lr is that one,
-  /// and the matrices step at `matrix_lr` when the schedule is at it, with the same decay a step.
+  /// Replaces a tuned AdamW, given its torch::optim::AdamWOptions. The groups keep AdamW's lr. The
+  /// matrices step at `matrix_lr` when the schedule is at that lr, and decay as much in a step as
+  /// before. `matrix_lr` has a default except under LionK. `options` holds the rule's own settings.
+  ///
+  ///     auto optimizer = rankone::SNSU::from_adamw(*model, torch::optim::AdamWOptions(2e-3));
   template <class Params = Parameters, class AdamWOptions>
   static Derived from_adamw(const Params& params, const AdamWOptions& adamw,
                             std::optional<double> matrix_lr = {}, OptionsType options = {}) {

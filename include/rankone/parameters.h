@@ -20,7 +20,13 @@ namespace frontend {
 struct Weight;
 }
 
-/// What to optimize. A module tells routing the most, and bare tensors the least.
+/// What to optimize. It converts from each of these, so you need not name it:
+///
+///     rankone::Muon a(*model);                     // routed by layer types, names and shapes
+///     rankone::Muon b(model->named_parameters());  // by names and shapes
+///     rankone::Muon c({first, second});            // by shapes alone
+///
+/// Prefer the module: by its shape alone, an embedding looks like a hidden matrix.
 class Parameters {
  public:
   /* implicit */ Parameters(const torch::nn::Module& module);
@@ -36,6 +42,11 @@ class Parameters {
 };
 
 /// Like torch::optim::OptimizerParamGroup, but it keeps the layers and names that routing reads.
+/// A group's options hold only what you set on them, and the optimizer's supply the rest.
+///
+///     using rankone::MuonOptions;
+///     rankone::Muon optimizer({{*body, MuonOptions()}, {*head, MuonOptions().rule("adamw")}},
+///                             MuonOptions(0.02));
 class Group {
  public:
   /* implicit */ Group(Parameters params) : params_(std::move(params)) {}

@@ -25,6 +25,7 @@ struct Draws {
   std::vector<int64_t> index;
   std::vector<int64_t> block;
 
+  /// A batch of one matrix, with its step on `device`.
   static Draws single(Draw draw, at::Device device);
 };
 
@@ -41,7 +42,8 @@ using StateShapes = std::map<std::string, std::vector<int64_t>>;
 /// Those tensors for a batch: each has a leading dimension of one entry a matrix.
 using PotentialState = std::map<std::string, at::Tensor>;
 
-/// What a step may assume of a potential's directions. The defaults assume nothing.
+/// What a step may assume of a potential's directions, so that it can compute them in fewer passes
+/// over memory. The defaults assume nothing, and suit a potential of your own.
 struct Traits {
   /// A step computes each of these forms but the first with its own passes.
   enum class Form : uint8_t {
@@ -60,6 +62,7 @@ struct Traits {
   NewtonSchulzOptions newton_schulz;
   bool draws_dense_basis = false;  ///< For estimating its cost.
 
+  /// The Frobenius norm of a Scaled direction.
   static double length(int64_t rows, int64_t columns) {
     return std::sqrt(static_cast<double>(std::min(rows, columns)));
   }
@@ -67,6 +70,18 @@ struct Traits {
 
 /// A norm K on matrices. An optimizer steps against a subgradient of K at its look-ahead.
 /// Matrices are float32 or float64, shaped (out, in), with any strides, and must not be written to.
+/// A subclass needs only `name` and `subgradient`, and LionK makes an optimizer of it:
+///
+///     struct RowSum : rankone::Potential {  // The sum of the rows' 2-norms.
+///       std::string name() const override { return "RowSum"; }
+///       bool is_static() const override { return true; }
+///       at::Tensor subgradient(const at::Tensor& m, rankone::Draw) const override {
+///         return m / m.norm(2, 1, /*keepdim=*/true).clamp_min(1e-12);
+///       }
+///     };
+///
+/// Take any randomness from the Draw, so that a run can be resumed. The framework is that of
+/// "Rank-One Potential Geometry for Normalized Optimizers", section 2.
 class Potential {
  public:
   virtual ~Potential() = default;
@@ -114,6 +129,7 @@ class Potential {
   /// Throws if matrices of this size are refused. A step asks before it changes anything.
   virtual void check_size(int64_t /*rows*/, int64_t /*columns*/) const {}
 
+  /// Which of the step's fast forms, if any, gives the same result as `directions`.
   virtual Traits traits() const { return {}; }
 };
 

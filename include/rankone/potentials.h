@@ -6,13 +6,19 @@
 
 #include <utility>
 
+// The norms behind the optimizers. potential.h describes their methods. For example:
+//
+//     const rankone::potentials::Nuclear nuclear;
+//     at::Tensor exact = nuclear.subgradient(m);  // U V^T, from an SVD
+//     at::Tensor quick = nuclear.direction(m);    // what Muon steps against
 namespace rankone::potentials {
 
 /// L1 and RotatedL1 have a term for each entry. Their `decompose` refuses a matrix whose factors
 /// would hold more elements than this, which is rows * columns * (rows + columns).
 inline constexpr int64_t kMaxFactorElements = int64_t{1} << 26;
 
-/// sqrt(min(rows, columns)) times the Frobenius norm: normalized SGD.
+/// sqrt(min(rows, columns)) times the Frobenius norm: normalized SGD. The dual norm is the
+/// Frobenius norm divided by that root.
 class Frobenius final : public BatchedPotential {
  public:
   /// `direction` divides by max(the norm, eps).
@@ -37,7 +43,7 @@ class Frobenius final : public BatchedPotential {
   double eps_;
 };
 
-/// The sum of the entries' magnitudes: Lion.
+/// The sum of the entries' magnitudes: Lion. The dual norm is the largest magnitude.
 class L1 final : public BatchedPotential {
  public:
   std::string name() const override { return "L1"; }
@@ -50,9 +56,10 @@ class L1 final : public BatchedPotential {
   Traits traits() const override { return {.form = Traits::Form::Sign, .never_throws = true}; }
 };
 
-/// The sum of the singular values: Muon. `direction` is Newton-Schulz.
+/// The sum of the singular values: Muon. The dual norm is the largest singular value.
 class Nuclear : public BatchedPotential {
  public:
+  /// `direction` is `orthogonalize` with these options. The other methods take an exact SVD.
   explicit Nuclear(NewtonSchulzOptions newton_schulz = {});
 
   std::string name() const override { return "Nuclear"; }
@@ -77,6 +84,7 @@ class Nuclear : public BatchedPotential {
 /// mean square of each row of the orthogonalized matrix, or of each column if there are more.
 class NormalizedNuclear final : public Nuclear {
  public:
+  /// A step keeps the share `beta2` of each running mean square.
   explicit NormalizedNuclear(double beta2 = 0.95, NewtonSchulzOptions newton_schulz = {});
 
   std::string name() const override { return "NormalizedNuclear"; }
@@ -92,9 +100,11 @@ class NormalizedNuclear final : public Nuclear {
   double beta2_;
 };
 
-/// The sum of the nuclear norms of equal row blocks: SNSU.
+/// The sum of the nuclear norms of equal row blocks: SNSU. The dual norm is the largest singular
+/// value of any block.
 class SplitNuclear final : public BatchedPotential {
  public:
+  /// `direction` is `orthogonalize` of each block, with these options.
   explicit SplitNuclear(int64_t blocks = 2, NewtonSchulzOptions newton_schulz = {});
 
   std::string name() const override;
@@ -116,10 +126,12 @@ class SplitNuclear final : public BatchedPotential {
   Nuclear nuclear_;
 };
 
-/// The sum of the row norms of A^T m, for a random basis A of the longer side: ROBN.
+/// The sum of the row norms of A^T m, for a random basis A of the longer side: ROBN. The dual norm
+/// is the largest of those row norms. With Basis::Gaussian, it and `decompose` are only rough.
 class RowNorm final : public BatchedPotential {
  public:
-  /// `direction` divides each row by (its norm + eps). `fused = false` keeps to plain ATen.
+  /// `seed` and each call's Draw pick A from the family `basis`. `direction` divides each row by
+  /// (its norm + eps). `fused = false` keeps to plain ATen.
   explicit RowNorm(Basis basis = Basis::Hadamard, int64_t seed = 0, double eps = 0,
                    bool fused = true);
 
@@ -147,8 +159,10 @@ class RowNorm final : public BatchedPotential {
 };
 
 /// The sum of the magnitudes of U^T m V, for random bases U and V: Lion, turned anew at each step.
+/// The dual norm is the largest of those magnitudes.
 class RotatedL1 final : public BatchedPotential {
  public:
+  /// `seed` and each call's Draw pick U and V from the family `basis`.
   explicit RotatedL1(Basis basis = Basis::Hadamard, int64_t seed = 0);
 
   std::string name() const override;

@@ -4,7 +4,7 @@
 
 namespace rankone {
 
-/// This rank's part in a step that it shared with others.
+/// This rank's part in a step that it shared with others, from `Optimizer::step_counts`.
 struct StepCounts {
   int64_t bytes_sent = 0;   ///< To other ranks.
   int64_t collectives = 0;  ///< How many it took part in.
