@@ -46,15 +46,29 @@ class WithAdamW(Optimizer):
         differentiable: bool = False,
         **keywords: Any,
     ) -> _Self:
-        """Replaces a tuned `torch.optim.AdamW`, whose arguments and defaults these are.
+        """Build this optimizer from the arguments that you tuned for `torch.optim.AdamW`.
 
-        The groups hold what AdamW's would, so a loop or schedule stays as it is. The AdamW part
-        steps as that AdamW did, but for no decay on vectors. The matrices step at `matrix_lr` when
-        the schedule is at `lr`, and decay as much in a step as before. `keywords` are the
-        optimizer's own, except that `polar` is "auto" unless an `ns_*` argument is given.
+        The groups hold what AdamW's would, so your loop and schedule stay as they are.
+        `Muon.from_adamw` builds the same thing as `MuonAdamW`, and each loads the other's
+        checkpoints. `NormalizedSGD` and `LionK` have no such class, but have this method.
 
-        Example:
-            >>> optimizer = rankone.Muon.from_adamw(model, lr=6e-4, betas=(0.9, 0.95))
+        Args:
+            params: A module, parameters, named parameters or groups.
+            lr: The rate of the weights that stay on AdamW.
+            betas: AdamW's decay rates for its two moments.
+            eps: What AdamW adds to its denominator.
+            weight_decay: A step shrinks all weights but vectors by `lr * weight_decay`.
+            amsgrad: Refused if true.
+            matrix_lr: The matrices' rate when the schedule is at `lr`. Left out, it follows from
+                the highest `lr` so far. `LionK` requires it.
+            foreach: Accepted as in AdamW, and changes nothing.
+            differentiable: Refused if true.
+            **keywords: The optimizer's own, such as `momentum`, or `LionK`'s `potential`. `polar`
+                and `fused` are as in `MuonAdamW`.
+
+        Examples:
+            >>> rankone.Muon.from_adamw(model, lr=2e-3, betas=(0.9, 0.95), matrix_lr=0.02).rates()
+            {'muon': 0.02, 'adamw': 0.002}
         """
         adamws = in_adamws_terms(
             betas=betas,

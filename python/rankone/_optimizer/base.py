@@ -41,10 +41,40 @@ class Options(TypedDict, total=False):
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of rankone's optimizers, for `isinstance` and annotations.
+    """The base of rankone's optimizers, for `isinstance` and annotations. Build a subclass.
 
-    `param_groups` holds the groups as they were given. Each weight has a route of its own, which
-    says what rule it follows.
+    It is a `torch.optim.Optimizer`, and `param_groups` holds the groups as you gave them. Each
+    weight has a route, which says what rule it follows; `routing()` lists them.
+
+    Weights may be float32, float64, bfloat16 or float16, in any memory layout. Complex weights get
+    AdamW on their real view, and lazy ones are routed once they have a shape. A frozen weight may
+    be of any kind, such as float8, until it gets a gradient. A bad setting or an unsupported
+    tensor, such as a sparse one, raises a `ValueError` or `TypeError` that names it.
+
+    Examples:
+        >>> optimizer = rankone.MuonAdamW(model, cautious_decay=True, state_dtype=torch.bfloat16)
+        >>> isinstance(optimizer, rankone.Optimizer)
+        True
+
+    Keyword Args:
+        maximize (bool): If true, climb the gradient instead of descending it.
+        fused (bool | None): True requires rankone's own kernels, and false keeps to torch's
+            operators. Left out, a CPU takes the kernels and any other device torch's operators.
+        capturable (bool): If true, keep a copy of each group's `lr` on the device, so that the
+            replays of a CUDA graph follow a schedule.
+        seed (int): Picks `ROBN`'s bases and the noise of stochastic rounding. It is 0 unless
+            given. torch's global generator is never used.
+        stochastic_rounding (bool | None): Unless false, round bfloat16 and float16 weights at
+            random, so that steps below their spacing still add up.
+        cautious_decay (bool): If true, decay an entry only where the update also shrinks it
+            (Chen et al. 2025). It applies to every rule, AdamW too.
+        state_dtype (torch.dtype | None): `torch.bfloat16` or `torch.int8` stores the momentum in
+            a half or about a quarter of float32's memory. Second moments stay as they are.
+        split_attention (str | None): `"qkv"` treats the query, key and value of a fused projection
+            as three matrices. `"heads"` cuts those three, fused or not, into one matrix for each
+            head, and `lr` carries over. `Lion` does not take it.
+        process_group (ProcessGroup | None): Under DDP, the ranks that share out the work of a
+            step. Sharded weights bring their own.
     """
 
     _name: ClassVar[str]  # its row in the table, which checkpoints name
@@ -71,7 +101,16 @@ class Optimizer(torch.optim.Optimizer):
         self._warn(found, stacklevel=4 if "matrix_lr" in settings else 3)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Append a group, and route its parameters."""
+        """Append a group, and route its parameters.
+
+        Args:
+            param_group: A dict with `"params"`, which may be a module, and any settings that
+                differ from the optimizer's.
+
+        Examples:
+            >>> adapter = torch.nn.Linear(8, 8)
+            >>> optimizer.add_param_group({"params": adapter, "rule": "adamw", "lr": 1e-4})
+        """
         if param_group is not _NO_GROUP:
             self._warn(self._add_groups([param_group]), stacklevel=2)
 
@@ -147,13 +186,27 @@ class Optimizer(torch.optim.Optimizer):
         self._routes.take(present, routes)
 
     def routing(self) -> routing.Routing:
-        """Each parameter's name, shape and rule, and why it got that rule."""
+        """Report which rule each parameter got, and why.
+
+        Returns:
+            One `(name, shape, rule, reason)` for each parameter. It prints as a table.
+
+        Examples:
+            >>> network = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Linear(32, 2))
+            >>> [(entry.name, entry.rule) for entry in rankone.MuonAdamW(network).routing()]
+            [('0.weight', 'muon'), ('0.bias', 'adamw'), ('1.weight', 'adamw'), ('1.bias', 'adamw')]
+        """
         return routing.report(self._weights())
 
     def rates(self) -> dict[str, float]:
-        """The rates of the next step, by each group's name, or else by rule and role.
+        """Report the learning rates of the next step. It waits for a rate that is on a device.
 
-        Example:
+        Returns:
+            A rate for each group's `"name"`, or else for each rule and role, as in `"adamw/head"`.
+                Groups that step alike share an entry. A key that is taken gets the group's
+                position added, as in `"muon/1"`.
+
+        Examples:
             >>> rankone.Muon(model, lr=0.02).rates()
             {'muon': 0.02, 'adamw': 0.001}
         """
@@ -163,7 +216,16 @@ class Optimizer(torch.optim.Optimizer):
         return dict(weights.read(self.state, reads_rates=True).rates(labels))
 
     def step_counts(self) -> StepCounts:
-        """What this rank sent and computed in the last step that it shared with other ranks."""
+        """Report this rank's part in the last step that it shared with other ranks.
+
+        Returns:
+            The `bytes_sent` to other ranks, the number of `collectives`, how many `matrices` it
+                computed a direction for, and their estimated `flops`. A single process gets zeros.
+
+        Examples:
+            >>> optimizer.step_counts().bytes_sent
+            0
+        """
         return self._ranks.counts()
 
     @overload
@@ -171,7 +233,17 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Update every parameter that has a gradient. If any is refused, nothing changes."""
+        """Update every parameter that has a gradient. If any is refused, nothing changes.
+
+        A step never writes to `.grad`. Ctrl-C takes effect between steps, so the weights and the
+        state always move together.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss. It runs first.
+
+        Returns:
+            What `closure` returned, or `None` without one.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -208,7 +280,12 @@ class Optimizer(torch.optim.Optimizer):
         return weights
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data and tensors only, so it loads with `weights_only=True`."""
+        """Return the settings, routes and state, as plain data that loads with `weights_only=True`.
+
+        Examples:
+            >>> resumed = rankone.MuonAdamW(model.parameters())
+            >>> resumed.load_state_dict(optimizer.state_dict())
+        """
         weights = self._weights()
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         # torch.distributed.checkpoint needs state for every trainable parameter, and no dtypes.
@@ -223,7 +300,12 @@ class Optimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take a checkpoint's settings, routes and state. On an error, nothing changes."""
+        """Take a checkpoint's settings, routes and state. On an error, nothing changes.
+
+        Args:
+            state_dict: What `state_dict()` returned. `Muon` also takes that of `torch.optim.Muon`,
+                and `Lion` that of `lion_pytorch.Lion`.
+        """
         if isinstance(state_dict, Mapping):
             state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
@@ -250,7 +332,16 @@ class Optimizer(torch.optim.Optimizer):
             post_hook(self)
 
     def load_state_dicts(self, *state_dicts: dict[str, Any]) -> None:
-        """Take over from optimizers that shared a model, such as torch's Muon and AdamW."""
+        """Take over from several optimizers that shared a model, such as torch's Muon and AdamW.
+
+        Args:
+            *state_dicts: One from each of the old optimizers.
+
+        Examples:
+            >>> layer = torch.nn.Linear(8, 8)
+            >>> muon, adamw = torch.optim.Muon([layer.weight]), torch.optim.AdamW([layer.bias])
+            >>> rankone.Muon(layer).load_state_dicts(muon.state_dict(), adamw.state_dict())
+        """
         for state_dict in state_dicts:
             format_2.check_stamps(state_dict, self._name)
         self.load_state_dict(other_libraries.merge(state_dicts))

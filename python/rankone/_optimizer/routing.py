@@ -16,7 +16,20 @@ class _Columns(NamedTuple):
 
 
 class RoutingEntry(_Columns):
-    """Beside the four columns, it says how the weight is read, in the words of a group's keys."""
+    """One parameter's route. It unpacks as `(name, shape, rule, reason)`.
+
+    Attributes:
+        name (str): The parameter's name in its model.
+        shape (tuple[int, ...]): The parameter's shape.
+        rule (str | tuple[str, ...]): Such as `"muon"` or `"adamw"`, or one rule for each part.
+        reason (str): Why it got that rule.
+        layout: `"flatten"` or `"stack"`: how three or more dimensions are read as matrices.
+        transposed: Whether it is stored as (in, out).
+        split: The output sizes of a fused weight's parts.
+        split_of: The sizes that those parts' shape factors come from.
+        role: `"embedding"`, `"head"` or `"vector"`, for a weight that gets AdamW.
+        decays: False for a weight that is spared weight decay, such as a bias.
+    """
 
     layout: str | None = None
     transposed: bool = False
