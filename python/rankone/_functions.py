@@ -27,15 +27,31 @@ def orthogonalize(
     ns_dtype: torch.dtype | None = None,
     fused: bool | None = None,
 ) -> torch.Tensor:
-    """Push the singular values of each matrix in `m`, shaped (..., rows, columns), towards 1.
+    """Push the singular values of each matrix towards 1, and keep its singular vectors.
 
-    This is what `Muon` applies: Newton–Schulz, or with `polar="rational"` one Cholesky inverse. The
-    arguments are `Muon`'s. The result has the shape and dtype of `m`, and carries no gradient.
+    This is the direction that `Muon` steps against. For m = U Σ Vᵀ it approximates U Vᵀ, at a
+    small part of the cost of an SVD.
 
-    Example:
-        >>> y = rankone.orthogonalize(torch.randn(64, 256))
-        >>> bool(torch.linalg.svdvals(y).max() < 1.25)
+    Args:
+        m: Matrices, shaped (..., rows, columns).
+        ns_steps: How many Newton–Schulz steps to take. More of them lift smaller singular values.
+        ns_coefficients: The polynomial of a Newton–Schulz step: `"jordan"`, `"polar_express"`,
+            one triple, or a triple for each step, of which the last repeats.
+        eps: The least norm that a matrix is divided by.
+        polar: `"newton_schulz"`, `"rational"` or `"auto"`, as in `Muon`.
+        ns_dtype: The precision of the matrix products. `None` is the fastest safe one.
+        fused: False keeps to torch's operators, where a CPU would take rankone's kernels.
+
+    Returns:
+        A tensor with the shape and dtype of `m`. It carries no gradient.
+
+    Examples:
+        >>> values = torch.linalg.svdvals(rankone.orthogonalize(torch.randn(64, 256)))
+        >>> bool(0.6 < values.min() and values.max() < 1.25)
         True
+
+    References:
+        Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
     """
     check_tensor("orthogonalize", m)
     settings = {
@@ -56,5 +72,15 @@ def _orthogonalize_untraced(m: torch.Tensor, settings: dict[str, Any]) -> torch.
 
 
 def build_info() -> dict[str, Any]:
-    """Describe the binary: its `version`, and the `torch`, `isa`, `threads` and `cuda` it uses."""
+    """Describe the compiled library, for a log or a bug report.
+
+    Returns:
+        A dict of rankone's `version`, the `torch` that it was built for, the CPU kernels' `isa`
+            and `threads`, and the `cuda` toolkit that built the CUDA kernels. Without those
+            kernels, `cuda` is `None` and `why_no_cuda` gives the reason.
+
+    Examples:
+        >>> rankone.build_info()["version"] == rankone.__version__
+        True
+    """
     return _C.build_info()

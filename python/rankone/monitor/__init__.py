@@ -25,10 +25,15 @@ _FORMAT_VERSION = 1
 
 
 class Monitor:
-    """Describes each matrix that a potential has moved, after every `every`-th step.
+    """Records what an optimizer's steps do. A monitored run is bit-equal to an unmonitored one.
 
-    `records` holds the latest `max_records` dicts. With X the new weight, M the new momentum, N
-    the look-ahead, and y = weight_decay X / shape factor, each has `step`, `name`, and:
+    It can follow the health of each weight, which is cheap, and the quantities of the theory,
+    which take exact norms: four SVDs for each matrix under `Muon`. An observed step waits for the
+    device, and the other steps only count. Steps that `GradScaler` skips or that have no gradient
+    are not counted, and the replays of a CUDA graph are not seen.
+
+    The theory's quantities are these, with K the exact potential, X the new weight, M the new
+    momentum, N the look-ahead, and y = weight_decay X / shape factor:
 
         potential         K(M)
         constraint        dual_norm(y), at most 1 inside the set that weight decay draws X into
@@ -37,16 +42,34 @@ class Monitor:
         delta             ⟨∇K(N) − ∇K(M), N − M⟩
         basis_variation   K(M) in the next step's basis, less K(M)
 
-    Outside the set the same formulas are reported, and the gap and gamma may then be negative.
-    With no weight decay, `constraint` is 0 and the gap is K(M). The run itself is not affected.
+    Outside that set the same formulas are reported, so the gap and `gamma` may be negative. With
+    no weight decay y is 0. Otherwise `constraint` is NaN for a potential with no `dual_norm`.
+    `gamma` and `delta` are NaN if β₂ is 0 and β₁ is not, since N is rebuilt from M.
 
-    With `health=True`, `health` holds a dict for every weight that was stepped, AdamW's too, of
-    `step`, `name`, `gradient_rms`, `update_rms` and `weight_rms`. An observed step then holds a
-    copy of the weights. `theory=False` leaves out the quantities above, which cost far more.
+    Args:
+        optimizer: One of rankone's. If a trainer has wrapped it, pass the one inside.
+        every: Observe the steps whose number is a multiple of this.
+        max_records: How many of the latest dicts each list keeps. `None` keeps all.
+        health: If true, fill the list `health`. An observed step then holds a copy of the weights.
+        theory: If true, fill the list `records`. It must be false for sharded weights, where
+            every rank needs a monitor.
 
-    Example:
-        >>> monitor = rankone.Monitor(optimizer, every=10)
-        >>> monitor = rankone.Monitor(optimizer, every=100, health=True, theory=False)
+    Attributes:
+        health (list[dict]): A dict for each observed step and each weight that had a gradient:
+            `step`, `name`, and the root mean squares `gradient_rms`, `update_rms` (which includes
+            decay) and `weight_rms`.
+        records (list[dict]): A dict for each observed step and each matrix that a potential
+            moved: `step`, `name` and the theory's quantities. If a weight holds several matrices,
+            each has its number added to the name, in brackets.
+
+    Examples:
+        >>> with rankone.Monitor(optimizer, health=True, theory=False) as monitor:
+        ...     optimizer.step()
+        >>> list(monitor.health[0])
+        ['step', 'name', 'gradient_rms', 'update_rms', 'weight_rms']
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", appendices C and D.
     """
 
     def __init__(
@@ -87,11 +110,17 @@ class Monitor:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
 
     def summary(self, loss: float | torch.Tensor | None = None) -> dict[str, Any]:
-        """Figures over all observed steps, those dropped from `records` too.
+        """Sum up the theory's quantities over all observed steps, even those `records` dropped.
 
-        `mean_basis_variation` and its `standard_error` are of each step's sum over the matrices.
-        `max_constraint` is the largest of the last observed step. Given the `loss` at the present
-        weights, less its minimum if that is known, `lyapunov` is the Lyapunov function there.
+        Args:
+            loss: The loss at the present weights, less its minimum if you know that.
+
+        Returns:
+            A dict. `observed_steps` is their number. `mean_basis_variation` and its
+                `standard_error` are of each step's sum over the matrices; with `every=1` that
+                error is overstated. `max_constraint` is the largest of the last observed step.
+                `lyapunov` is the Lyapunov value at the coming step's basis and rate, or `None`
+                without `loss`.
         """
         lyapunov = None
         if loss is not None:
@@ -109,22 +138,37 @@ class Monitor:
         }
 
     def plot(self, path: str | PathLike[str] | None = None) -> Figure:
-        """Draw each quantity against the step, and save the figure if `path` is given."""
+        """Draw each quantity against the step, with matplotlib.
+
+        Past ten weights, a panel has one curve: the largest for `constraint` and the health
+        figures, and the sum for the rest.
+
+        Args:
+            path: A file to save the figure in, if any.
+        """
         figure = _output.plot(self.records, self.health)
         if path is not None:
             figure.savefig(path)
         return figure
 
     def to_jsonl(self, path: str | PathLike[str]) -> None:
-        """Write a line of JSON for each record, with null for a number that is not finite."""
+        """Write a line of JSON for each record, with null for a number that is not finite.
+
+        Args:
+            path: The file to write. It is replaced if it exists.
+        """
         _output.write_jsonl(self.records + self.health, path)
 
     def to_tensorboard(self, writer: SummaryWriter | str | PathLike[str]) -> None:
-        """Add the records as scalars tagged "quantity/name", to a SummaryWriter or a folder."""
+        """Add the records to TensorBoard, as scalars tagged "quantity/name".
+
+        Args:
+            writer: A `SummaryWriter`, or a folder to write to.
+        """
         _output.write_tensorboard(self.records + self.health, writer)
 
     def state_dict(self) -> dict[str, Any]:
-        """The records and the running figures, as plain data, for a resumed run's monitor."""
+        """Return the records and the running figures as plain data, in a format of version 1."""
         return {
             "format_version": _FORMAT_VERSION,
             "records": [dict(record) for record in self.records],
@@ -134,7 +178,11 @@ class Monitor:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from another monitor's `state_dict()`. On an error, nothing changes."""
+        """Go on from an earlier monitor, as in a resumed run. On an error, nothing changes.
+
+        Args:
+            state_dict: What that monitor's `state_dict()` returned.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}")
         version = state_dict.get("format_version", _FORMAT_VERSION)
@@ -155,7 +203,7 @@ class Monitor:
             self._keep(kept, loaded)
 
     def close(self) -> None:
-        """Stop following the optimizer. The records stay."""
+        """Stop following the optimizer, as the end of a `with` block does. The records stay."""
         for hook in self._hooks:
             hook.remove()
 

@@ -19,7 +19,19 @@ _SHORTCUTS = ("subgradient", "direction", "directions")
 
 
 class Decomposition(NamedTuple):
-    """m = left @ diag(coefficients) @ right.T, in orthonormal terms of rank one."""
+    """A matrix as a sum of orthonormal terms of rank one: `left @ diag(coefficients) @ right.T`.
+
+    Attributes:
+        coefficients: One for each term, zeros included. Their magnitudes add up to K(m).
+        left: Unit columns, shaped (rows, terms).
+        right: Unit columns, shaped (columns, terms).
+
+    Examples:
+        >>> m = torch.randn(4, 6)
+        >>> coefficients, left, right = rankone.potentials.Nuclear().decompose(m)
+        >>> torch.allclose(left @ coefficients.diag() @ right.T, m, atol=1e-5)
+        True
+    """
 
     coefficients: torch.Tensor
     left: torch.Tensor
@@ -27,16 +39,31 @@ class Decomposition(NamedTuple):
 
 
 class Potential:
-    """A norm K on matrices. A subclass needs only `subgradient`.
+    """A norm K on matrices, whose subgradient is the direction that an optimizer steps against.
 
-    Matrices are float32 or float64, and shaped (out, in). `step`, `index` and `block` pick the
-    basis of a random potential; your methods get those of them that they declare. To keep
-    numbers between steps, define `state_shapes`, and declare `state` in `direction`.
+    To write an optimizer of your own, subclass this, define `subgradient`, and pass an instance
+    to `rankone.LionK`. The other methods are optional.
 
-    Example:
+    Matrices are float32 or float64, shaped (out, in), on any device. An optimizer hands your
+    methods a contiguous copy, and only those of the keywords below that they declare. Take any
+    randomness from these keywords, so that a run can be resumed.
+
+    Keyword Args:
+        step (int): The weight's step count, from 1. On an accelerator, declaring it makes the
+            host wait for the device, except in `directions`.
+        index (int): The weight's position in the optimizer.
+        block (int): The matrix's number within the weight: expert × parts + part.
+
+    Examples:
         >>> class RowSum(rankone.potentials.Potential):
         ...     def subgradient(self, m):
         ...         return torch.nn.functional.normalize(m, dim=1)
+        >>> RowSum().value(torch.tensor([[3.0, 4.0], [0.0, 2.0]]))
+        tensor(7.)
+        >>> optimizer = rankone.LionK(model, RowSum(), lr=0.02)
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", section 2.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -51,45 +78,76 @@ class Potential:
 
     @property
     def name(self) -> str:
-        """Says which norm this is. A checkpoint loads only under the name it was saved with."""
+        """Which norm this is: by default, the class's name. Add any setting that changes the norm.
+
+        A checkpoint loads only under the name that it was saved with.
+        """
         return type(self).__name__
 
     def subgradient(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        """An exact subgradient of K at `m`."""
+        """Return an exact subgradient of K, shaped like `m`. Every subclass must define it.
+
+        Args:
+            m: One matrix.
+        """
         raise NotImplementedError(f"{self.name} must define subgradient")
 
     def value(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        """K(m). By default ⟨subgradient(m), m⟩, which holds for any norm."""
+        """Return K(m) as a scalar. By default it is ⟨subgradient(m), m⟩, which holds for any norm.
+
+        Args:
+            m: One matrix.
+        """
         return (_ask(self, "subgradient", m.clone(), step, index, block) * m).sum()
 
     def dual_norm(
         self, y: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        """The largest ⟨y, m⟩ with K(m) ≤ 1."""
+        """Return the largest ⟨y, m⟩ with K(m) ≤ 1. `Monitor` needs it for its `constraint`.
+
+        Args:
+            y: One matrix.
+        """
         raise NotImplementedError(f"{self.name} does not define dual_norm")
 
     def decompose(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> Decomposition:
-        """`m` in the potential's rank-one system. The coefficients' magnitudes add up to K(m)."""
+        """Write `m` in the potential's rank-one system. No optimizer calls this.
+
+        Args:
+            m: One matrix.
+        """
         raise NotImplementedError(f"{self.name} does not define decompose")
 
     def state_shapes(self, rows: int, columns: int) -> Mapping[str, Sequence[int]]:
-        """The shapes, by name, of what the optimizer is to keep for each matrix of this size.
+        """Declare the tensors that the optimizer is to keep for each matrix between steps.
 
-        The tensors start as zeros and are saved in checkpoints. A step, and nothing else, passes
-        them as `state` to `direction`, which updates them, or stacked to `directions`.
+        They start as zeros, in the matrix's dtype, and are saved in checkpoints. A step, and
+        nothing else, passes them to `direction` as the keyword `state`. Update them in place, or
+        assign to `state[name]`. The change counts only if the step is taken.
+
+        Args:
+            rows: The matrix's number of outputs.
+            columns: Its number of inputs.
+
+        Returns:
+            A shape for each name. By default there are none.
         """
         return {}
 
     def direction(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        """What an optimizer steps against: the subgradient, or a faster approximation of it."""
+        """Return what an optimizer steps against: the subgradient, or a faster approximation.
+
+        Args:
+            m: One matrix.
+        """
         return _ask(self, "subgradient", m, step, index, block)
 
     def directions(
@@ -101,10 +159,15 @@ class Potential:
         block: Sequence[int] | int = 0,
         state: State | None = None,
     ) -> torch.Tensor:
-        """`direction` for each matrix of a (count, out, in) tensor. Override it to batch the work.
+        """Return `direction` for each matrix of a batch. Override it to do them all at once.
 
-        An optimizer passes one entry a matrix: `step` as an int64 tensor on the batch's device,
-        and `index` and `block` as lists.
+        Args:
+            batch: Matrices of one shape, stacked as (count, out, in).
+            step: From an optimizer, an int64 tensor on the batch's device, with an entry for each
+                matrix. A single number stands for all of them.
+            index: A list with an entry for each matrix, or a single number.
+            block: A list with an entry for each matrix, or a single number.
+            state: The tensors of `state_shapes`, each stacked with an entry for each matrix.
         """
         steps, indices, blocks = draws_for(batch, step, index, block)
         asked = "direction" if _defines(self, "direction") else "subgradient"

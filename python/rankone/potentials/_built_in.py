@@ -8,9 +8,12 @@ from typing import ClassVar
 import torch
 
 from rankone._binary import _C
-from rankone._functions import Coefficients, check_tensor
-from rankone._optimizer.table import plain
+from rankone._docstrings import arguments_from
+from rankone._functions import Coefficients, check_tensor, orthogonalize
+from rankone._optimizer.table import TABLE, plain
 from rankone.potentials._base import Decomposition, Potential, State, draws_for
+
+_MUON, _ROBN = TABLE["Muon"].defaults, TABLE["ROBN"].defaults
 
 
 def _checked(
@@ -86,21 +89,38 @@ class _BuiltIn(Potential):
 
 @dataclasses.dataclass(frozen=True)
 class Frobenius(_BuiltIn):
-    """K(m) = √min(rows, columns) ‖m‖_F, the potential of `NormalizedSGD`.
+    """K(m) = √n ‖m‖_F with n = min(rows, columns): the potential of `NormalizedSGD`.
 
-    Its rank-one system has equal coefficients. `direction` divides by max(‖m‖_F, eps).
+    Its dual norm is ‖y‖_F / √n. Its rank-one system has n terms with equal coefficients.
+
+    Args:
+        eps: `direction` divides by the larger of this and ‖m‖_F.
+
+    Examples:
+        >>> rankone.potentials.Frobenius().value(torch.tensor([[3.0, 4.0]]))
+        tensor(5.)
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", appendix A.1.
     """
 
     _kind = "Frobenius"
-    eps: float = 1e-15
+    eps: float = TABLE["NormalizedSGD"].defaults["eps"]
 
 
 @dataclasses.dataclass(frozen=True)
 class L1(_BuiltIn):
-    """K(m) = Σ |mᵢⱼ|, the potential of `Lion`.
+    """K(m) = Σ |mᵢⱼ|: the potential of `Lion`.
 
-    Its rank-one system has a term for each entry, so `decompose` needs
-    rows × columns × (rows + columns) ≤ 2²⁶.
+    Its dual norm is the largest magnitude of an entry. Its rank-one system has a term for each
+    entry, in row-major order, so `decompose` needs rows × columns × (rows + columns) ≤ 2²⁶.
+
+    Examples:
+        >>> rankone.potentials.L1().subgradient(torch.tensor([[0.5, -3.0, 0.0]]))
+        tensor([[ 1., -1.,  0.]])
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", section 2.
     """
 
     _kind = "L1"
@@ -108,12 +128,12 @@ class L1(_BuiltIn):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _NewtonSchulz(_BuiltIn):
-    ns_steps: int = 5
-    ns_coefficients: Coefficients = "jordan"
-    eps: float = 1e-15
+    ns_steps: int = _MUON["ns_steps"]
+    ns_coefficients: Coefficients = _MUON["ns_coefficients"]
+    eps: float = _MUON["eps"]
     ns_dtype: torch.dtype | None = None
     fused: bool | None = None
-    polar: str = "newton_schulz"
+    polar: str = _MUON["polar"]
 
     def __post_init__(self) -> None:
         # A list would leave the potential open to change, and without a hash.
@@ -121,62 +141,115 @@ class _NewtonSchulz(_BuiltIn):
         super().__post_init__()
 
 
+@arguments_from(orthogonalize)
 @dataclasses.dataclass(frozen=True)
 class Nuclear(_NewtonSchulz):
-    """K(m) = the sum of the singular values, the potential of `Muon`.
+    """K(m) = the sum of the singular values: the potential of `Muon`.
 
-    `subgradient` takes an SVD. `direction` is `rankone.orthogonalize`, whose arguments these are.
+    Its dual norm is the largest singular value. `subgradient` takes an SVD, and leaves out
+    singular values that are only rounding error. `direction` is `rankone.orthogonalize`, and the
+    arguments affect nothing else.
+
+    Examples:
+        >>> rankone.potentials.Nuclear().value(torch.tensor([[3.0, 0.0], [0.0, -4.5]]))
+        tensor(7.5000)
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", appendix A.2.
     """
 
     _kind = "Nuclear"
 
 
+@arguments_from(orthogonalize)
 @dataclasses.dataclass(frozen=True)
 class SplitNuclear(_NewtonSchulz):
-    """K(m) = the sum of the nuclear norms of equal row blocks, the potential of `SNSU`.
+    """K(m) = the sum of the nuclear norms of equal blocks of rows: the potential of `SNSU`.
 
-    Rows that do not divide stay in one block. The other arguments are those of `Nuclear`.
+    Its dual norm is the largest singular value of any block. `direction` is
+    `rankone.orthogonalize` of each block.
+
+    Args:
+        blocks: How many equal blocks the rows are cut into. Rows that do not divide stay in one.
+
+    Examples:
+        >>> rankone.potentials.SplitNuclear(blocks=2).value(torch.tensor([[3.0], [4.5]]))
+        tensor(7.5000)
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", appendix G.
     """
 
     _kind = "SplitNuclear"
-    blocks: int = 2
+    blocks: int = TABLE["SNSU"].defaults["blocks"]
 
 
 @dataclasses.dataclass(frozen=True)
 class RowNorm(_BuiltIn):
-    """K(m) = Σᵢ ‖(Aᵀm)ᵢ‖₂ for a random basis A of the longer side, the potential of `ROBN`.
+    """K(m) = Σᵢ ‖(Aᵀm)ᵢ‖₂ for a random basis A of the longer side: the potential of `ROBN`.
 
-    `direction` divides each row by (its norm + eps). A "gaussian" basis is only roughly
-    orthogonal, so there `dual_norm` and `decompose` are only rough too.
+    Its dual norm is the largest row norm of Aᵀy. Its rank-one system pairs the columns of A with
+    the rows of Aᵀm. A wide matrix is transposed first.
+
+    Args:
+        basis: `"hadamard"`, `"gaussian"` or `"haar"`, as in `ROBN`. A Gaussian basis is only
+            roughly orthogonal, so with it `dual_norm` and `decompose` are only rough too.
+        seed: Picks the basis, together with each call's `step`, `index` and `block`.
+        eps: `direction` divides each row by its norm plus this.
+
+    Examples:
+        >>> potential, m = rankone.potentials.RowNorm(seed=1), torch.randn(8, 4)
+        >>> a = potential.draw_basis(m, step=3)
+        >>> torch.allclose(potential.value(m, step=3), (a.T @ m).norm(dim=1).sum())
+        True
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", appendix E.
     """
 
     _kind = "RowNorm"
-    basis: str = "hadamard"
-    seed: int = 0
+    basis: str = _ROBN["basis"]
+    seed: int = _ROBN["seed"]
     eps: float = 0.0
 
     def draw_basis(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> torch.Tensor:
-        """A for a matrix like `m`. It turns the rows, or the columns if there are more of those."""
+        """Return A, whose side is at most 16,384. `ROBN` draws the same one from the same `seed`.
+
+        Args:
+            m: A matrix whose shape, dtype and device A is to fit.
+        """
         (a,) = self._native().bases(*_checked("draw_basis", m, step, index, block))
         return a
 
 
+@arguments_from(RowNorm)
 @dataclasses.dataclass(frozen=True)
 class RotatedL1(_BuiltIn):
     """K(m) = Σ |(UᵀmV)ᵢⱼ| for two random bases U and V: Lion, turned anew at each step.
 
-    `decompose` has the limit of `L1`'s, and a "gaussian" basis is as rough as in `RowNorm`.
+    Its dual norm is the largest magnitude in UᵀyV. Its rank-one system pairs each column of U
+    with each of V, so `decompose` has the size limit of `L1`'s.
+
+    Examples:
+        >>> optimizer = rankone.LionK(model, rankone.potentials.RotatedL1(seed=1))
+
+    References:
+        "Rank-One Potential Geometry for Normalized Optimizers", appendix B.
     """
 
     _kind = "RotatedL1"
-    basis: str = "hadamard"
-    seed: int = 0
+    basis: str = _ROBN["basis"]
+    seed: int = _ROBN["seed"]
 
     def draw_basis(
         self, m: torch.Tensor, *, step: int = 0, index: int = 0, block: int = 0
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """U and V for a matrix like `m`."""
+        """Return U and V, whose sides are at most 16,384.
+
+        Args:
+            m: A matrix whose shape, dtype and device they are to fit.
+        """
         u, v = self._native().bases(*_checked("draw_basis", m, step, index, block))
         return u, v
