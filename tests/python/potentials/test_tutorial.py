@@ -24,9 +24,8 @@ def test_the_python_tutorial_trains_with_its_own_rule():
 
 @pytest.mark.parametrize(("language", "suffix"), [("python", "py"), ("cpp", "cpp")])
 def test_the_page_shows_the_code_that_is_run(language, suffix):
-    page = (ROOT / "docs/theory.md").read_text(encoding="utf-8")
-    tutorial = page.split("## Your own optimizer")[1].split("\n## ")[0]
-    (shown,) = re.findall(rf"```{language}\n(.*?)```", tutorial, re.DOTALL)
+    page = (ROOT / "docs/potentials.md").read_text(encoding="utf-8")
+    shown = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[0]
     source = (ROOT / f"examples/{language}/own_optimizer.{suffix}").read_text(encoding="utf-8")
     assert "subgradient" in shown
     assert shown in source
