@@ -29,7 +29,7 @@ class MuonAdamW(InAdamWsPlace, Muon):
         betas: AdamW's decay rates for its two moments.
         eps: What AdamW adds to its denominator.
         weight_decay: A step shrinks a weight by `lr * weight_decay`, whatever the matrices' rate.
-            Vectors, such as biases and norms, are spared unless their group sets its own value.
+            Vectors, such as biases and norms, are spared unless their group gives another value.
         amsgrad: Refused if true.
         maximize: If true, climb the gradient instead of descending it.
         foreach: Accepted as in AdamW, and changes nothing.
