@@ -7,6 +7,7 @@ project(rankone VERSION ${version} LANGUAGES CXX)
 
 option(RANKONE_PYTHON "Build the Python extension" OFF)
 option(RANKONE_PACKAGE "Build only what the Python package needs" OFF)
+option(RANKONE_CUDA_MODULE "Build only the CUDA kernels, as the library that Python loads" OFF)
 option(RANKONE_FRONTEND "Compile the libtorch front end even with RANKONE_PACKAGE" OFF)
 option(RANKONE_TESTS "Build the C++ tests" OFF)
 if(RANKONE_TESTS) # whoever tests also edits, and rebuilds
@@ -34,6 +35,8 @@ if(RANKONE_UNITY) # most of a file's time goes into torch's headers and their te
 endif()
 if(RANKONE_PACKAGE)
   set(RANKONE_PYTHON ON)
+endif()
+if(RANKONE_PACKAGE OR RANKONE_CUDA_MODULE)
   # The binary uses whichever torch Python has loaded, so environments can share it.
   set(CMAKE_SKIP_RPATH ON)
 endif()
@@ -62,39 +65,76 @@ rankone_import_torch("${RANKONE_TORCH_ROOT}")
 # What every file of this project is compiled with.
 add_library(rankone_settings INTERFACE)
 target_include_directories(rankone_settings INTERFACE include src)
-target_link_libraries(rankone_settings INTERFACE rankone::torch)
-target_compile_options(rankone_settings INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-Wno-missing-field-initializers>"
-  $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${RANKONE_WERROR}>>:-Werror>)
+target_link_libraries(rankone_settings INTERFACE rankone::torch_cpu)
+set(cxx_flags -Wno-psabi)
+if(RANKONE_WERROR OR NOT RANKONE_PACKAGE) # looking for them takes time
+  list(APPEND cxx_flags -Wall -Wextra -Wno-missing-field-initializers)
+endif()
+if(RANKONE_WERROR)
+  list(APPEND cxx_flags -Werror)
+endif()
+if(NOT APPLE) # lets a shared library inline its own functions
+  list(APPEND cxx_flags -fno-semantic-interposition)
+endif()
+target_compile_options(rankone_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 if(RANKONE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-# By folder, so that a new potential is one file.
-set(patterns bases engine engine/distributed kernels/cpu linalg potentials presets routing)
-if(RANKONE_FRONTEND OR NOT RANKONE_PACKAGE)
-  list(APPEND patterns frontend frontend/version_1)
-endif()
-list(TRANSFORM patterns REPLACE "(.+)" "src/\\1/*.cpp")
-file(GLOB sources CONFIGURE_DEPENDS ${patterns})
-add_library(rankone STATIC src/build_info.cpp ${sources})
+add_library(rankone STATIC)
 add_library(rankone::rankone ALIAS rankone)
-target_compile_features(rankone PUBLIC cxx_std_20)
-target_include_directories(rankone PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                                          $<INSTALL_INTERFACE:include>)
-find_package(Threads REQUIRED)
-target_link_libraries(rankone PUBLIC rankone::torch
-                              PRIVATE $<BUILD_INTERFACE:rankone_settings> Threads::Threads)
-target_precompile_headers(rankone PRIVATE <ATen/core/Tensor.h> <ATen/ops/empty.h>)
-# A unity build has no precompiled header, but must accept the same sources.
-set_property(TARGET rankone PROPERTY UNITY_BUILD_CODE_BEFORE_INCLUDE "#include <ATen/ops/empty.h>")
-set_property(SOURCE src/build_info.cpp APPEND
-             PROPERTY COMPILE_DEFINITIONS RANKONE_VERSION="${PROJECT_VERSION}")
+if(RANKONE_PACKAGE OR RANKONE_CUDA_MODULE)
+  set_property(TARGET rankone PROPERTY EXCLUDE_FROM_ALL ON)
+endif()
+if(RANKONE_CUDA_MODULE)
+  include(cmake/Cuda.cmake)
+  return()
+endif()
 
+# By folder, so that a new potential is one file.
+set(patterns bases engine engine/distributed linalg potentials presets routing)
+list(TRANSFORM patterns REPLACE "(.+)" "src/\\1/*.cpp")
+file(GLOB core_sources CONFIGURE_DEPENDS src/*.cpp ${patterns})
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/cpu/*.cpp)
+file(GLOB frontend_sources CONFIGURE_DEPENDS src/frontend/*.cpp src/frontend/version_1/*.cpp)
+# The one file of the kernels that includes ATen's tensors, which the core has parsed anyway.
+list(REMOVE_ITEM kernel_sources "${PROJECT_SOURCE_DIR}/src/kernels/cpu/isa.cpp")
+list(APPEND core_sources "${PROJECT_SOURCE_DIR}/src/kernels/cpu/isa.cpp")
+
+find_package(Threads REQUIRED)
 add_subdirectory(src/engine/distributed)
 include(cmake/CpuLoops.cmake)
-include(cmake/Cuda.cmake)
+add_library(rankone_kernels OBJECT ${kernel_sources})
+target_link_libraries(rankone_kernels PRIVATE rankone_settings)
+set(kernel_objects $<TARGET_OBJECTS:rankone_kernels> ${loop_objects})
+
+# The core is all between the kernels and the front ends. This compiles it as part of `target`.
+function(rankone_add_core target)
+  target_sources(${target} PRIVATE ${core_sources})
+  target_link_libraries(${target} PRIVATE rankone_settings)
+  target_compile_definitions(${target} PRIVATE RANKONE_VERSION="${PROJECT_VERSION}"
+                             $<$<BOOL:${RANKONE_DISTRIBUTED}>:RANKONE_DISTRIBUTED>)
+  # A unity build has no precompiled header, but must accept the same sources.
+  set_property(TARGET ${target} PROPERTY UNITY_BUILD_CODE_BEFORE_INCLUDE "#include <ATen/ops/empty.h>")
+endfunction()
+
+if(NOT RANKONE_PACKAGE)
+  add_library(rankone_core OBJECT)
+  rankone_add_core(rankone_core)
+  target_precompile_headers(rankone_core PRIVATE <ATen/core/Tensor.h> <ATen/ops/empty.h>)
+
+  target_sources(rankone PRIVATE ${frontend_sources} $<TARGET_OBJECTS:rankone_core>
+                                 $<TARGET_OBJECTS:rankone_kernels>)
+  target_compile_features(rankone PUBLIC cxx_std_20)
+  target_include_directories(rankone PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                            $<INSTALL_INTERFACE:include>)
+  target_link_libraries(rankone PUBLIC rankone::torch
+                                PRIVATE $<BUILD_INTERFACE:rankone_settings> Threads::Threads)
+  target_precompile_headers(rankone PRIVATE <ATen/core/Tensor.h> <ATen/ops/empty.h>)
+  set_property(TARGET rankone PROPERTY UNITY_BUILD_CODE_BEFORE_INCLUDE "#include <ATen/ops/empty.h>")
+  include(cmake/Cuda.cmake)
+endif()
 
 if(RANKONE_PYTHON)
   add_subdirectory(src/bindings)

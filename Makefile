@@ -24,7 +24,7 @@ CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo build-tests test test-trainers lint tidy format sanitize clang aarch64 install-test install
-.PHONY: docs test-deepspeed packages stand-in gpu-check clean
+.PHONY: wheel docs test-deepspeed packages stand-in gpu-check clean
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -77,7 +77,7 @@ test-deepspeed: $(VENV)/.trainers build
 	$(TRAINERS_PYTEST) tests/deepspeed
 
 # The manual, and the tests that run its examples.
-docs: $(VENV)/.docs $(VENV)/.test build
+docs: $(VENV)/.docs build
 	$(BIN)/mkdocs build --strict --site-dir build/site
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/docs
 
@@ -111,7 +111,7 @@ sanitize: $(VENV)/.recipes
 
 # What pip builds, and the libtorch front end. No cache can be made, so pip's binary has to fit.
 clang: $(VENV)/.tools
-	CXX=clang++ RANKONE_CUDA=OFF CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation \
+	CXX=clang++ CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation \
 		--no-deps --upgrade --target build/clang/site -Cbuild-dir=build/clang/cmake \
 		-Ccmake.define.RANKONE_FRONTEND=ON -Ccmake.define.RANKONE_WERROR=ON .
 	$(BIN)/python tests/python/bare_environment.py build/clang/bare torch
@@ -124,9 +124,25 @@ aarch64: $(VENV)/.tools
 	$(BIN)/cmake --build build/aarch64 -j $(JOBS)
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/kernel_tests --gtest_brief=1
 
-# Slow: it downloads two versions of torch, and installs the last commit beside each.
-install-test:
-	$(PYTHON) tests/install_test.py
+# What packs and installs rankone. It has no torch.
+PACKAGING ?= $(abspath build)/packaging-$(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
+$(PACKAGING)/.tools: constraints.txt
+	$(PYTHON) -m venv $(PACKAGING)
+	$(PACKAGING)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --upgrade \
+		auditwheel build cmake ninja patchelf pip scikit-build-core uv
+	touch $@
+
+build/torch-%/torch: | $(PACKAGING)/.tools
+	$(PACKAGING)/bin/python -m pip install --quiet --no-compile --no-deps --target $(@D) torch==$*
+
+# A wheel for $(PYTHON) in dist/, with a binary for each of these versions of torch. Linux only.
+TORCHES ?= 2.11.0 2.16.0
+wheel: $(PACKAGING)/.tools $(TORCHES:%=build/torch-%/torch)
+	$(PACKAGING)/bin/python cmake/binary_wheel.py dist $(filter %/torch,$^)
+
+# Installs the last commit as users do. It downloads each torch, and compiles through ccache.
+install-test: $(PACKAGING)/.tools
+	$(PACKAGING)/bin/python tests/install_test.py $(TORCHES)
 
 # The C++ library and its CMake package.
 PREFIX ?= $(abspath build/install)
@@ -137,19 +153,20 @@ install: build
 # These use the torch, scikit-build-core, CMake and pytest that $(PYTHON) already has, and no network.
 DEVICE ?= cuda
 GPU_SITE ?= $(abspath build/gpu/site)
-GPU_PYTHON = PYTHONPATH=$(GPU_SITE) $(PYTHON)
+GPU_VARIABLES = PYTHONPATH=$(GPU_SITE) RANKONE_CACHE=$(abspath build/gpu/cache)
+GPU_PYTHON = $(GPU_VARIABLES) $(PYTHON)
 GPU_PYTEST_FLAGS ?=
 # Where there is an nvcc, kernels that do not compile are a failure. Without one, they are left out.
-GPU_KERNELS = $(if $(filter cuda%,$(DEVICE)),$(if $(CUDA_ROOT),ON,AUTO),OFF)
-GPU_ARCHITECTURE = $(if $(filter cuda%,$(DEVICE)),$(shell $(PYTHON) -c \
-	"import torch; print(*torch.cuda.get_device_capability('$(DEVICE)'), sep='.')"))
+GPU_KERNELS = $(and $(filter cuda%,$(DEVICE)),$(CUDA_ROOT)$(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
+GPU_ARCHITECTURE = $(shell $(PYTHON) -c \
+	"import torch; print(*torch.cuda.get_device_capability('$(DEVICE)'), sep='.')")
 
 .PHONY: gpu-build gpu-verify gpu-test gpu-bench gpu-all gpu-rehearse gpu-sanitize
 gpu-build:
-	RANKONE_CUDA=$(or $(RANKONE_CUDA),$(GPU_KERNELS)) \
-		TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(GPU_ARCHITECTURE))" \
-		$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 		--target $(GPU_SITE) -Cbuild-dir=build/gpu/cmake .
+	$(if $(GPU_KERNELS),TORCH_CUDA_ARCH_LIST="$(or $(TORCH_CUDA_ARCH_LIST),$(GPU_ARCHITECTURE))" \
+		$(GPU_PYTHON) -m rankone build --cuda)
 
 # The stages of gpu-check, after gpu-build. The tests run even if the check fails, to say more.
 gpu-check: gpu-build
@@ -178,7 +195,7 @@ gpu-rehearse:
 
 gpu-sanitize: gpu-build
 	for tool in memcheck racecheck initcheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(GPU_SITE) compute-sanitizer --tool $$tool \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(GPU_VARIABLES) compute-sanitizer --tool $$tool \
 			--error-exitcode 1 $(PYTHON) tests/python/every_cuda_kernel.py || exit; \
 	done
 

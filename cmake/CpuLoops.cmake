@@ -22,5 +22,6 @@ foreach(isa IN LISTS isa_levels)
     target_compile_options(rankone_${name} PRIVATE -mtune=haswell -Wno-maybe-uninitialized
                            -Wno-uninitialized)
   endif()
-  target_sources(rankone PRIVATE $<TARGET_OBJECTS:rankone_${name}>)
+  list(APPEND loop_objects $<TARGET_OBJECTS:rankone_${name}>)
 endforeach()
+target_sources(rankone PRIVATE ${loop_objects})

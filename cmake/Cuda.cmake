@@ -1,5 +1,8 @@
 # Adds the CUDA kernels to the rankone target, or else absent.cpp, which says why there are none.
 # With RANKONE_CUDA=AUTO, nothing about CUDA fails the build.
+#
+# The Python extension holds neither. It loads the kernels as a library of their own,
+# rankone_cuda_module.
 
 include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 
@@ -9,8 +12,14 @@ if(cuda_mode STREQUAL "AUTO" AND NOT "$ENV{RANKONE_CUDA}" STREQUAL "")
   string(TOUPPER "$ENV{RANKONE_CUDA}" cuda_mode)
 endif()
 
+if(RANKONE_CUDA_MODULE)
+  set(cuda_mode ON)
+endif()
+
 macro(rankone_without_cuda reason)
-  if(cuda_mode AND NOT cuda_mode STREQUAL "AUTO")
+  if(RANKONE_CUDA_MODULE)
+    message(FATAL_ERROR "${reason}.")
+  elseif(cuda_mode AND NOT cuda_mode STREQUAL "AUTO")
     message(FATAL_ERROR "RANKONE_CUDA is on, but ${reason}. Mend that, or set RANKONE_CUDA=OFF.")
   endif()
   message(STATUS "rankone: no CUDA kernels, because ${reason}")
@@ -118,3 +127,13 @@ target_sources(rankone PRIVATE $<TARGET_OBJECTS:rankone_cuda>)
 # The Makefile generator asks this of any target that holds CUDA objects.
 set_property(TARGET rankone PROPERTY CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 target_link_libraries(rankone PRIVATE "${c10_cuda}" "${RANKONE_CUDART}" ${CMAKE_DL_LIBS} rt)
+
+if(RANKONE_CUDA_MODULE OR RANKONE_TESTS)
+  add_library(rankone_cuda_module MODULE src/kernels/cuda/exports.cpp $<TARGET_OBJECTS:rankone_cuda>)
+  target_link_libraries(rankone_cuda_module PRIVATE rankone_settings "${c10_cuda}" "${RANKONE_CUDART}"
+                                                    ${CMAKE_DL_LIBS} rt pthread)
+  # It must need nothing of the extension, and must not mix its CUDA runtime with torch's.
+  target_link_options(rankone_cuda_module PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  set_target_properties(rankone_cuda_module PROPERTIES OUTPUT_NAME rankone_cuda LINKER_LANGUAGE CXX
+                        CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+endif()

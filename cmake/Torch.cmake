@@ -1,4 +1,5 @@
-# Defines rankone::torch from the libtorch folder RANKONE_TORCH_ROOT.
+# Defines rankone::torch from the libtorch folder RANKONE_TORCH_ROOT, and rankone::torch_cpu, the
+# part of it that every variant of torch has.
 #
 # torch's own package is not used: in a CUDA wheel it fails unless a CUDA toolkit is installed.
 
@@ -28,13 +29,15 @@ function(rankone_import_torch root)
   if(TARGET rankone::torch)
     return()
   endif()
-  add_library(rankone::torch INTERFACE IMPORTED GLOBAL)
-  target_include_directories(rankone::torch
+  add_library(rankone::torch_cpu INTERFACE IMPORTED GLOBAL)
+  target_include_directories(rankone::torch_cpu
                              INTERFACE "${root}/include" "${root}/include/torch/csrc/api/include")
   foreach(name torch_cpu c10)
     rankone_torch_library("${root}" ${name} library)
-    target_link_libraries(rankone::torch INTERFACE "${library}")
+    target_link_libraries(rankone::torch_cpu INTERFACE "${library}")
   endforeach()
+  add_library(rankone::torch INTERFACE IMPORTED GLOBAL)
+  target_link_libraries(rankone::torch INTERFACE rankone::torch_cpu)
   rankone_torch_library("${root}" torch_cuda library)
   if(EXISTS "${library}")
     # Nothing calls it by name: it registers the CUDA operators when it is loaded.

@@ -1,7 +1,7 @@
 """pip's build backend: scikit-build-core's, with a wheel that carries its C++ sources.
 
 The wheel also holds a binary if the build can see torch, as it can with --no-build-isolation.
-Otherwise it is pure Python, and compiles those sources on its first import.
+Otherwise it is pure Python, and compiles those sources when it is first used.
 """
 
 import importlib.metadata
@@ -40,9 +40,9 @@ PACKAGE = ROOT / "python" / "rankone"
 OLDEST_TORCH = Version("2.11")
 Settings = dict[str, Any] | None
 
-# Not as rankone._builder, whose parent needs the binary.
+# Not as rankone._builder, which might be that of an installed rankone.
 sys.path.append(str(PACKAGE))
-from _builder import fit, jobs, toolchain  # noqa: E402
+from _builder import compiling, fit, jobs, toolchain  # noqa: E402, F401
 
 sys.path.pop()
 
@@ -61,22 +61,29 @@ def build_wheel(
     directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     with tempfile.TemporaryDirectory() as staging:
-        package = Path(staging, "rankone")
-        built = shutil.ignore_patterns(".*", "__pycache__", "*.so", fit.NOTE)
-        shutil.copytree(PACKAGE, package, ignore=built)
-        for name in fit.source_files(ROOT):
-            copy = package / fit.SOURCES / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(ROOT / name, copy)
+        package = stage_package(Path(staging))
         if _sees_torch():
             try:
                 toolchain.check_compiler()
+                toolchain.check_python_headers()
                 os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(jobs.job_count()))
             except toolchain.BuildError as error:
                 sys.exit(str(error))
-            fit.write_note(package / fit.NOTE, fit.needed(ROOT))
+            fit.write_note(package / fit.NOTE, fit.needed(fit.torch_folder(), ROOT))
         settings = _settings(config_settings) | {"wheel.packages": str(package)}
         return scikit_build.build_wheel(directory, settings, metadata_directory)
+
+
+def stage_package(folder: Path) -> Path:
+    """Copy the package into `folder` with its C++ sources, and nothing that was built."""
+    package = folder / "rankone"
+    built = shutil.ignore_patterns(".*", "__pycache__", "*.so", fit.NOTE)
+    shutil.copytree(PACKAGE, package, ignore=built)
+    for name in fit.source_files(ROOT):
+        copy = package / fit.SOURCES / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / name, copy)
+    return package
 
 
 def _sees_torch() -> bool:

@@ -8,12 +8,13 @@
 namespace rankone {
 
 BuildInfo build_info() {
+  const kernels::CudaBuild cuda = kernels::cuda_build();
   return {.version = RANKONE_VERSION,
           .torch_version = TORCH_VERSION,
           .isa = kernels::cpu::current_isa().name,
           .threads = static_cast<int>(kernels::cpu::available_threads()),
-          .cuda = kernels::cuda_build().toolkit,
-          .why_no_cuda = kernels::cuda_build().why_absent};
+          .cuda = cuda.toolkit,
+          .why_no_cuda = cuda.why_absent};
 }
 
 }  // namespace rankone

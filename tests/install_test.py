@@ -1,9 +1,12 @@
-"""Installs the last commit as users do, outside the checkout, and upgrades torch under it.
+"""Installs the last commit as users do, outside the checkout and in fresh environments.
 
-Each form of the package (a git URL, a wheel, an sdist) goes into two fresh environments: one with
-the system's CMake and CUDA toolkit hidden, and one with them in reach. They all see one torch, so
-it is downloaded and upgraded once. The forms must install the same bytes, so they share a binary,
-and one `rankone check` speaks for all three. This script needs ccache, but no Python package.
+    make install-test
+
+`make wheel`'s wheel goes beside each torch, with no compiler in reach. A git URL and an sdist go
+beside the last torch, and compile. Each must pass `rankone check`.
+
+uv fetches each torch once, and the environments see it through a .pth file. pip installs rankone.
+The compilers run through the user's ccache, so a second run compiles only what has changed.
 """
 
 import os
@@ -12,144 +15,167 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-OLD, NEW = "2.11.0", "2.14.1"
-DESCRIBE = """
-import time, torch._dynamo  # as any of torch's optimizers does
-started = time.process_time()
-import rankone
-print(f"{time.process_time() - started:.2f}", bool(torch.version.cuda))
+STARTED = time.monotonic()
+STEP = """
+import rankone, torch
 weight = torch.nn.Parameter(torch.zeros(3))
 weight.grad = torch.ones(3)
 rankone.Lion([weight], lr=0.5).step()
 assert weight.tolist() == [-0.5] * 3
 info = rankone.build_info()
-print(torch.__version__.partition("+")[0], info["torch"], bool(info["cuda"]))
+print(torch.__version__.partition("+")[0], info["torch"], info["cuda"])
 """
+# What a step with fused=True asks, which needs no GPU.
+ASK_FOR_KERNELS = """
+import rankone, torch
+assert rankone._C.has_kernels(torch.device("cuda")) == torch.cuda.is_available()
+"""
+CUDA_TOOLKIT = "import rankone; print(rankone.build_info()['cuda'])"
+
+
+def say(message):
+    print(f"[{time.monotonic() - STARTED:4.0f} s] {message}", flush=True)
+
+
+def require(condition, complaint):
+    if not condition:
+        sys.exit(complaint)
+
+
+def run(*command, **variables):
+    result = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    require(not result.returncode, f"{result.stdout}\n{command} failed: {result.returncode}")
+    return result.stdout.strip()
+
+
+def tool(*command):
+    return run(sys.executable, "-m", *command)
 
 
 class Environment:
-    def __init__(self, folder, **variables):
-        venv.create(folder, symlinks=True, with_pip=True)
+    def __init__(self, folder, cache=None):
+        venv.create(folder, symlinks=True)
         self.folder = folder
+        self.python = folder / "bin" / "python"
         self.site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-        self.variables = os.environ | variables
+        self.cache = cache or folder / "cache"
+        self.path = os.environ["PATH"]
 
     def run(self, program, *arguments):
-        command = [self.folder / "bin" / program, *arguments]
-        result = subprocess.run(command, env=self.variables, stdout=subprocess.PIPE, text=True)
-        if result.returncode != 0:
-            sys.exit(f"{result.stdout}\n{command} failed with status {result.returncode}.")
-        return result.stdout
+        program = self.folder / "bin" / program
+        return run(program, *arguments, PATH=self.path, RANKONE_CACHE=str(self.cache))
 
-    def install(self, requirement):
-        print(f"{self.folder}: pip install {requirement}", flush=True)
-        self.run("pip", "install", "--quiet", "--no-compile", requirement)
+    def pip(self, *arguments):
+        tool("pip", "--python", self.python, "--quiet", *arguments)
 
-    def package_files(self):
-        paths = (path for path in (self.site / "rankone").rglob("*") if path.is_file())
-        return {path.relative_to(self.site): path.read_bytes() for path in paths}
+    def install(self, package, torch):
+        (self.site / "torch.pth").write_text(f"{torch.site}\n")
+        self.pip("install", "--no-compile", package)
+        require(not (self.site / "torch").exists(), f"Installing {package} brought another torch.")
 
+    def check(self, version):
+        found = self.run("python", "-c", STEP).split()
+        expected = [version, version, "None"]
+        require(found == expected, f"torch, the binary's and its CUDA are {found}, not {expected}.")
+        self.run("rankone", "check", "--device", "cpu")
+        say(f"{self.folder.name} passes `rankone check` beside torch {version}.")
 
-def make_packages(work):
-    subprocess.run(["git", "clone", "--quiet", ROOT, work / "clone"], check=True)
-    tools = Environment(work / "tools")
-    tools.install("build")
-    tools.run("python", "-m", "build", "--outdir", work / "dist", work / "clone")
-    return {
-        "git": f"git+{(work / 'clone').as_uri()}",
-        "wheel": next((work / "dist").glob("*-py3-none-any.whl")),
-        "sdist": next((work / "dist").glob("*.tar.gz")),
-    }
-
-
-def hiding_variables(work):
-    """They hide CMake, Ninja and nvcc, the last also from CMake's look into /usr/local/cuda."""
-    visible = work / "bin"
-    visible.mkdir()
-    folders = reversed(os.get_exec_path())
-    programs = {path.name: path for folder in folders for path in Path(folder).glob("*")}
-    for name in programs.keys() - {"cmake", "ninja", "nvcc"}:
-        (visible / name).symlink_to(programs[name])
-    toolchain = work / "no_toolkit.cmake"
-    toolchain.write_text(
-        "set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)\n"
-        "set(CMAKE_IGNORE_PATH /usr/local/cuda /usr/local/cuda/bin)\n"
-    )
-    return {
-        "PATH": str(visible),
-        "CUDA_HOME": "",
-        "CUDA_PATH": "",
-        "LIBRARY_PATH": "",
-        "CMAKE_TOOLCHAIN_FILE": str(toolchain),
-    }
+    def check_cuda_kernels(self, *command):
+        self.path = os.environ["PATH"]
+        if not shutil.which("nvcc"):
+            return say("There is no nvcc, so the CUDA kernels are not tried.")
+        self.run(*command)
+        toolkit = self.run("python", "-c", CUDA_TOOLKIT)
+        require(toolkit != "None", f"{command} left no CUDA kernels.")
+        say(f"{self.folder.name} compiles and loads the kernels with CUDA {toolkit}.")
 
 
-def sharing_variables(folder):
-    """The three forms in `folder` share a binary, and all folders share what compiles alike."""
-    return {
-        "RANKONE_CACHE": str(folder / "cache"),
-        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
-        "CCACHE_DIR": str(folder.parent / "ccache"),
-        "CCACHE_BASEDIR": str(folder),
-        "CXXFLAGS": f"-fmacro-prefix-map={folder}=.",
-    }
+def fetch_torch(work, version):
+    torch = Environment(work / f"torch-{version}")
+    tool("uv", "pip", "install", "--quiet", "--python", torch.python, f"torch=={version}")
+    say(f"torch {version} is installed.")
+    return torch
 
 
-def cpu_seconds():
-    return os.times().children_user + os.times().children_system
+def make_wheel(clone, torches):
+    for version, torch in torches.items():
+        (clone / "build").mkdir(exist_ok=True)
+        (clone / "build" / f"torch-{version}").symlink_to(torch.site)
+    tools = (f"PACKAGING={sys.prefix}", f"--old-file={sys.prefix}/.tools")
+    run("make", "-C", clone, "wheel", f"TORCHES={' '.join(torches)}", *tools)
+    (wheel,) = (clone / "dist").glob("*manylinux*.whl")
+    say(f"{wheel.name} has {wheel.stat().st_size / 1e6:.1f} MB.")
+    return wheel
 
 
-def check(users, torch):
-    started = cpu_seconds()
-    users[0].run("rankone", "check", "--device", "cpu")
-    print(f"The build and the check took {cpu_seconds() - started:.0f} s of CPU time.", flush=True)
-    for user in users:
-        seconds, has_cuda, *found = user.run("python", "-c", DESCRIBE).split()
-        has_nvcc = shutil.which("nvcc", path=user.variables["PATH"]) is not None
-        expected = [torch, torch, str(has_nvcc and has_cuda == "True")]
-        if found != expected:
-            sys.exit(f"torch, the binary's torch and its CUDA kernels are {found}, not {expected}.")
-        print(f"{user.folder} works with torch {torch}, and imports in {seconds} s.", flush=True)
+def try_wheel(work, wheel, version, torch):
+    user = Environment(work / f"wheel-{version}")
+    user.install(wheel, torch)
+    user.pip("uninstall", "--yes", "cmake", "ninja")
+    user.path = str(user.folder / "bin")
+    user.check(version)
+    require(not user.cache.exists(), f"{user.folder.name} tried to compile.")
+    return user
 
 
-def install_each_form(packages, folder, torch_site, variables):
-    users = []
-    for form, package in packages.items():
-        user = Environment(folder / form, **variables, **sharing_variables(folder))
-        (user.site / "torch.pth").write_text(f"{torch_site}\n")
-        user.install(package)
-        users.append(user)
-        if (user.site / "torch").exists():
-            sys.exit(f"Installing {package} brought another torch.")
-        if user.package_files() != users[0].package_files():
-            sys.exit(f"{user.folder} and {users[0].folder} got different files.")
-    return users
+def try_extras(wheel, torch):
+    wanted = f"{wheel}[recipes,bench]"
+    command = [sys.executable, "-m", "uv", "pip", "install", "--dry-run", "--python", torch.python]
+    plan = subprocess.run([*command, wanted], stderr=subprocess.PIPE, text=True).stderr
+    require("+ transformers==" in plan, f"{wanted} cannot be installed:\n{plan}")
+    require(" torch==" not in plan and " torchvision==" not in plan, f"torch would move:\n{plan}")
+    say("The extras leave torch in place.")
 
 
-def main(work):
+def try_sources(work, clone, version, torch):
+    """Both forms install the same sources, so they share one binary."""
+    tool("build", "--sdist", "--no-isolation", "--outdir", work / "sdist", clone)
+    (sdist,) = (work / "sdist").glob("*.tar.gz")
+    cache = work / "cache"
+    for form, package in {"git": f"git+{clone.as_uri()}", "sdist": sdist}.items():
+        user = Environment(work / f"from-{form}", cache)
+        user.install(package, torch)
+        user.check(version)
+    built = [path.name for path in cache.glob("*/*.so")]
+    require(len(built) == 1, f"Expected one binary in the cache, but found {built}.")
+    return user
+
+
+def main(work, versions):
+    require(shutil.which("ccache"), "This needs ccache, such as from `apt install ccache`.")
     os.chdir(work)
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # a spinning thread would count as CPU time
-    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "RANKONE_CUDA"):
+    for name in ("CXX", "MAKEFLAGS", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH"):
         os.environ.pop(name, None)
-    packages = make_packages(work)
-    shared = Environment(work / "shared")
-    shared.install(f"torch=={OLD}")
-    hidden = install_each_form(packages, work / "hidden", shared.site, hiding_variables(work))
-    in_reach = install_each_form(packages, work / "in-reach", shared.site, {})
-    check(hidden, OLD)
-    check(in_reach, OLD)
-    shared.install(f"torch=={NEW}")
-    check(hidden, NEW)
-    check(in_reach, NEW)
-    binaries = list(work.glob("*/cache/*/_C.*.so"))
-    if len(binaries) != 4:
-        sys.exit(f"Expected one binary for each torch in each cache, but found {binaries}.")
+    os.environ |= {
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CMAKE_CUDA_COMPILER_LAUNCHER": "ccache",
+        # ccache must not see this run's folder.
+        "TMPDIR": str(work),
+        "CCACHE_BASEDIR": str(work),
+        "CXXFLAGS": f"-fmacro-prefix-map={work}=.",
+        "CUDAFLAGS": f"-Xcompiler=-fmacro-prefix-map={work}=.",
+        "OMP_WAIT_POLICY": "passive",
+        "TORCH_CUDA_ARCH_LIST": "8.0+PTX",
+    }
+    clone = work / "clone"
+    run("git", "clone", "--quiet", ROOT, clone)
+    say(f"The commit is {run('git', '-C', clone, 'rev-parse', '--short', 'HEAD')}.")
+    torches = {version: fetch_torch(work, version) for version in versions}
+    wheel = make_wheel(clone, torches)
+    users = [try_wheel(work, wheel, version, torch) for version, torch in torches.items()]
+    users[0].check_cuda_kernels("rankone", "build", "--cuda")
+    try_extras(wheel, torches[versions[0]])
+    user = try_sources(work, clone, versions[-1], torches[versions[-1]])
+    user.check_cuda_kernels("python", "-c", ASK_FOR_KERNELS)
+    times = os.times()
+    say(f"All passed, in {times.children_user + times.children_system:.0f} s of CPU time.")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="rankone-install-") as name:
-        main(Path(name).resolve())
+        main(Path(name).resolve(), sys.argv[1:])

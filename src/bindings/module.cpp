@@ -73,6 +73,9 @@ void define(py::module_& module) {
       "basis"_a, "size"_a, "seed"_a, "step"_a, "index"_a, "block"_a, "dtype"_a, "device"_a);
   module.def("hadamard", hadamard, "x"_a, "seed"_a, "step"_a, "index"_a, "block"_a, "inverse"_a);
   module.def("register_backend", register_backend, "device"_a, "backend"_a);
+  module.def(
+      "has_kernels", [](at::Device device) { return linalg::backend_for(device) != nullptr; },
+      "device"_a);
   module.def("build_info", build_info_dict);
   define_distributed(module);
 }

@@ -9,6 +9,7 @@
 namespace rankone::linalg {
 
 /// Null where we have no kernels. For an accelerator, `device` must be the current one.
+/// Under Python, the first call for a CUDA device may compile them.
 const kernels::Backend* backend_for(at::Device device);
 
 /// Gives kernels to a type of device that has none built in, as the tests' stand-in device does.

@@ -4,35 +4,49 @@ CMake runs this file to write the note that lies beside a checkout's binary.
 """
 
 import hashlib
+import importlib.util
 import json
 import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from typing import Any
 
 BINARY = f"_C{EXTENSION_SUFFIXES[0]}"
+CUDA_KERNELS = "librankone_cuda.so"
 NOTE = "_C.json"
-# The folder of an installed package that holds the CMake project.
+# The folders of an installed package that hold the CMake project, and a wheel's binaries.
 SOURCES = "_source"
+BINARIES = "_binaries"
+
+# Of the headers that the extension includes, these depend on how torch's commit was configured.
+_CONFIGURED_HEADERS = (
+    "ATen/Config.h",
+    "torch/headeronly/macros/cmake_macros.h",
+    "torch/headeronly/version.h",
+)
 
 Fit = dict[str, str]
 
 
-def needed(sources: Path | None) -> Fit:
-    """The fit for the running torch and Python, and for the CMake project in `sources`."""
-    import torch
+def torch_folder() -> Path:
+    """Where the running Python's torch lies. Importing it would take seconds."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'torch'", name="torch")
+    return Path(spec.origin).parent
 
+
+def needed(torch: Path, sources: Path | None) -> Fit:
+    """The fit for the running Python, the torch in `torch` and the CMake project in `sources`."""
+    build: dict[str, Any] = {}
+    exec((torch / "version.py").read_bytes(), build)
     accelerators = {"CUDA": "cuda", "ROCm": "hip", "XPU": "xpu"}
-    variants = [
-        f"{name} {version}"
-        for name, key in accelerators.items()
-        if (version := getattr(torch.version, key))
-    ]
+    variants = [f"{name} {build[key]}" for name, key in accelerators.items() if build.get(key)]
     fit = {
-        "torch": str(torch.__version__),
+        "torch": build["__version__"],
         "variant": " ".join(variants) or "CPU",
-        "torch commit": torch.version.git_version,
-        "C++ ABI": str(int(torch._C._GLIBCXX_USE_CXX11_ABI)),
+        "torch commit": build["git_version"],
         "Python": EXTENSION_SUFFIXES[0].split(".")[1],
     }
     if sources is not None:
@@ -42,6 +56,24 @@ def needed(sources: Path | None) -> Fit:
                 digest.update(b"%b\0%b\0" % (name.encode(), file.read()))
         fit["sources"] = digest.hexdigest()[:16]
     return fit
+
+
+def across_variants(fit: Fit, torch: Path) -> Fit:
+    """`fit`, less what tells torch's CPU and CUDA builds apart.
+
+    The extension neither includes nor links torch's CUDA parts. So two builds of one commit get the
+    same extension if their configured headers agree, and both or neither have c10d.
+    """
+    if not fit["variant"].startswith(("CPU", "CUDA")):  # ROCm rewrites other headers too
+        return fit
+    try:
+        headers = [(torch / "include" / name).read_bytes() for name in _CONFIGURED_HEADERS]
+        targets = (torch / "share/cmake/Caffe2/Caffe2Targets.cmake").read_bytes()
+    except OSError:  # as in an image that was cut down
+        return fit
+    digest = hashlib.sha256(repr((headers, b"USE_DISTRIBUTED" in targets)).encode())
+    common = {key: value for key, value in fit.items() if key not in ("torch", "variant")}
+    return common | {"torch configuration": digest.hexdigest()[:16]}
 
 
 def source_files(root: Path) -> list[str]:
@@ -58,11 +90,11 @@ def source_files(root: Path) -> list[str]:
     return sorted(names)
 
 
-def misfit(folder: Path, fit: Fit) -> str | None:
+def misfit(folder: Path, fit: Fit, name: str = BINARY) -> str | None:
     """Why `folder` holds no binary for `fit`, or None if it does."""
     try:
         note = dict(json.loads((folder / NOTE).read_bytes()))
-        size = str((folder / BINARY).stat().st_size)
+        size = str((folder / name).stat().st_size)
     except (OSError, ValueError, TypeError):
         return "it has not been built"
     for key, value in fit.items():
@@ -77,4 +109,4 @@ def write_note(path: Path, fit: Fit) -> None:
 
 
 if __name__ == "__main__":
-    write_note(Path(sys.argv[1]), needed(None))
+    write_note(Path(sys.argv[1]), needed(Path(sys.argv[2]), None))

@@ -1,10 +1,19 @@
 """What an import does: load the binary that fits, after building it if there is none."""
 
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from .fit import Fit, misfit
-from .places import IS_CHECKOUT, PACKAGE, PROJECT, cache_folder, load_from, running_fit
+from .fit import BINARY, Fit, misfit
+from .places import (
+    IS_CHECKOUT,
+    PACKAGE,
+    PROJECT,
+    cache_folder,
+    load_from,
+    own_folder,
+    running_fit,
+)
 from .toolchain import BuildError
 
 
@@ -12,7 +21,10 @@ def load() -> ModuleType:
     fit = running_fit()
     if IS_CHECKOUT:
         return _load_in_checkout(fit)
-    return _try(PACKAGE, fit) or _try(cache_folder(fit), fit) or _build(cache_folder(fit), fit)
+    if own := own_folder(fit):
+        with suppress(ImportError):  # damaged, or built on a newer system
+            return load_from(own)
+    return _try(cache_folder(fit), fit) or _build(cache_folder(fit), fit)
 
 
 def _load_in_checkout(fit: Fit) -> ModuleType:
@@ -31,7 +43,7 @@ def _load_in_checkout(fit: Fit) -> ModuleType:
 def _try(folder: Path, fit: Fit) -> ModuleType | None:
     try:
         return None if misfit(folder, fit) else load_from(folder)
-    except ImportError:  # damaged, or built on a newer system
+    except ImportError:
         return None
 
 
@@ -45,4 +57,4 @@ def _build(folder: Path, fit: Fit) -> ModuleType:
         try:
             return load_from(folder)
         except ImportError as error:
-            raise unloadable(folder, error) from None
+            raise unloadable(folder / BINARY, error) from None

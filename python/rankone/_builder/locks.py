@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .compiling import compile_binary, say
-from .fit import BINARY, NOTE, Fit, write_note
+from .fit import BINARY, NOTE, Fit, torch_folder, write_note
 from .places import PACKAGE, PROJECT
 from .toolchain import BuildError, check_system
 
@@ -40,7 +40,7 @@ def lock_at(folder: Path) -> Iterator[None]:
         reason = "its file system has no locks" if error.errno in _NO_LOCKS else error
         remedy = (
             "Run this as the folder's owner."
-            if folder == PACKAGE
+            if folder.is_relative_to(PACKAGE)
             else "Set RANKONE_CACHE to a folder that you can write to."
         )
         raise BuildError(f"rankone cannot build in {folder}: {reason}. {remedy}") from None
@@ -59,7 +59,7 @@ def _acquire(lock: int, folder: Path) -> bool:
     return True
 
 
-def build_into(folder: Path, fit: Fit) -> None:
+def build_into(folder: Path, fit: Fit, name: str = BINARY) -> None:
     """Compile, and replace the binary in `folder`. The caller holds its lock."""
     state = folder / _STATE
     # A killed build leaves its folder, and perhaps compilers that still write there.
@@ -67,21 +67,21 @@ def build_into(folder: Path, fit: Fit) -> None:
         shutil.rmtree(abandoned, ignore_errors=True)
     work = Path(tempfile.mkdtemp(prefix="work-", dir=state))
     try:
-        binary = compile_binary(PROJECT, work, state / "log.txt")
+        binary = compile_binary(name, PROJECT, torch_folder(), work, state / "log.txt")
         write_note(work / NOTE, fit | {"bytes": str(binary.stat().st_size)})
         for path in (binary, work / NOTE):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         # The old note must never describe the new binary.
         (folder / NOTE).unlink(missing_ok=True)
-        binary.replace(folder / BINARY)
+        binary.replace(folder / name)
         (work / NOTE).replace(folder / NOTE)
     finally:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def unloadable(folder: Path, reason: object) -> BuildError:
+def unloadable(binary: Path, reason: object) -> BuildError:
     return BuildError(
-        f"rankone built {folder / BINARY}, but cannot load it: {reason}. Set CXX to a compiler "
+        f"rankone built {binary}, but cannot load it: {reason}. Set CXX to a compiler "
         "that suits this Python (under conda, `conda install cxx-compiler`), and try again."
     )

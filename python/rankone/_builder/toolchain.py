@@ -28,7 +28,7 @@ def check_system() -> None:
 
 
 def check_compiler() -> str:
-    """Return the C++ compiler's command, if it can build a Python extension in C++20."""
+    """Return the C++ compiler's command, if it knows C++20."""
     check_system()
     install = "xcode-select --install" if sys.platform == "darwin" else "apt install g++"
     remedy = f"Install GCC 11, Clang 14 or newer (such as with `{install}`), or set CXX to one."
@@ -45,13 +45,16 @@ def check_compiler() -> str:
     if trial.returncode != 0:
         complaint = first_error(trial.stderr.decode(errors="replace"))
         raise BuildError(f"rankone needs C++20, which '{compiler}' lacks ({complaint}). {remedy}")
+    return compiler
+
+
+def check_python_headers() -> None:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         version = sysconfig.get_python_version()
         raise BuildError(
             "rankone needs Python's C headers, which are missing. Install them, such as with "
             f"`apt install python{version}-dev`."
         )
-    return compiler
 
 
 def find_program(name: str) -> str | None:

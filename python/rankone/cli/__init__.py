@@ -3,27 +3,27 @@
 import argparse
 import io
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
+import rankone
+from rankone import bench as benchmark
+from rankone._builder.toolchain import BuildError
+from rankone._tools.errors import UserError, first_line
+from rankone.recipes import RecipeError
 
-from rankone.recipes.common.errors import RecipeError, first_line
-from rankone.recipes.common.presets import resolve
-from rankone.recipes.common.settings import (
-    OPTIMIZERS,
-    PRESET_NAMES,
-    flatten,
-    parse_task,
-    split_assignment,
+# The extra that brings each module.
+_EXTRAS = dict.fromkeys(("timm", "torchvision"), "vision") | dict.fromkeys(
+    (
+        *("jinja2", "matplotlib", "numpy", "PIL", "pyarrow", "pydantic", "rich", "sklearn"),
+        *("cloudpickle", "tensorboard", "transformers"),
+    ),
+    "recipes",
 )
-
-_EXTRA_MODULES = frozenset(
-    {"jinja2", "matplotlib", "numpy", "PIL", "pyarrow", "rich", "sklearn"}
-    | {"tensorboard", "timm", "torchvision", "transformers"}
-)
+# For the help, which must not wait for the binary. A test holds them to the recipes' own lists.
+OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "normuon", "snsu", "robn", "oam")
+PRESET_NAMES = ("small", "medium", "paper", "finetune")
 # Settings with a flag of their own: the flag's placeholder and its help.
 _SETTING_FLAGS = {
     "data": ("PATH", "your own text (lm) or images (vit)"),
@@ -45,17 +45,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A file name that the terminal's encoding cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
+        args = _parser().parse_args(argv)
         _check_launch(args)
+        if args.run is not _build:
+            rankone.build_info()  # A binary that cannot be had ends the command here.
         return int(args.run(args))
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 2
     except ModuleNotFoundError as error:
         module = (error.name or "").partition(".")[0]
-        if module not in _EXTRA_MODULES:
+        if module not in _EXTRAS:
             raise
-        # Unless torch is named, pip upgrades it to suit the newest torchvision.
-        keep = f"torch=={torch.__version__.partition('+')[0]}"
-        return _fail(f"this command needs {module}: pip install 'rankone[recipes]' {keep}")
-    except RecipeError as error:
+        return _fail(f"this command needs {module}: {_install_command(_EXTRAS[module])}")
+    except (RecipeError, UserError) as error:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -71,10 +74,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"interrupted{hint}", status=130)
 
 
+def _install_command(extra: str) -> str:
+    import torch
+
+    # Unless torch is named, pip upgrades it to suit the newest torchvision.
+    return f"pip install 'rankone[{extra}]' torch=={torch.__version__.partition('+')[0]}"
+
+
 def _check_launch(args: argparse.Namespace) -> None:
     ranks = os.environ.get("WORLD_SIZE", "1")
     if "TORCHELASTIC_RUN_ID" in os.environ and ranks != "1" and not getattr(args, "parallel", None):
-        raise RecipeError(
+        raise UserError(
             f"torchrun started {ranks} ranks, which would all do the same work; only train runs "
             "on several, with --parallel ddp or --parallel fsdp"
         )
@@ -85,10 +95,11 @@ def _fail(message: str, status: int = 2) -> int:
     return status
 
 
-def _parser(with_bench: bool) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rankone", description="Check, train with, compare and time rankone's optimizers."
     )
+    parser.add_argument("--version", action="version", version=f"rankone {rankone.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
@@ -120,17 +131,19 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print JSON in place of the table")
     check.set_defaults(run=_check)
 
-    # Only listed here: it must run before rankone is imported, so the import itself starts it.
-    command("build", "compile rankone for this torch now, not on its first import").set_defaults(
-        run=lambda _: subprocess.call([sys.executable, "-m", "rankone", "build"])
+    build = command("build", "compile rankone for this torch now, unless a binary fits")
+    build.add_argument("--cuda", action="store_true", help="the CUDA kernels too; this needs nvcc")
+    build.add_argument(
+        "--force",
+        action="store_true",
+        help="compile even if a binary fits; with --cuda, only the kernels",
     )
+    build.epilog = "RANKONE_CACHE, MAX_JOBS, CXX and TORCH_CUDA_ARCH_LIST apply."
+    build.set_defaults(run=_build)
 
     bench = command("bench", "time optimizer steps against other libraries")
-    if with_bench:
-        from rankone import bench as benchmark
-
-        benchmark.add_arguments(bench)
-        bench.set_defaults(run=benchmark.run)
+    benchmark.add_arguments(bench)
+    bench.set_defaults(run=benchmark.run)
     return parser
 
 
@@ -192,6 +205,8 @@ def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _task_and_overrides(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
+    from rankone.recipes.common.settings import parse_task, split_assignment
+
     task, overrides = parse_task(args.task)
     flags = {name: value for name in _SETTING_FLAGS if (value := getattr(args, name)) is not None}
     return task, dict(map(split_assignment, args.set)) | flags | overrides
@@ -200,6 +215,9 @@ def _task_and_overrides(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
 def _train(args: argparse.Namespace) -> int:
     task, overrides = _task_and_overrides(args)
     if args.show_settings:
+        from rankone.recipes.common.presets import resolve
+        from rankone.recipes.common.settings import flatten
+
         settings = resolve(task, args.preset or "small", args.optimizer, overrides)
         print(*(f"{key}={value}" for key, value in flatten(settings).items()), sep="\n")
         return 0
@@ -210,6 +228,12 @@ def _train(args: argparse.Namespace) -> int:
         return run_training(
             task, args.preset, args.optimizer, overrides, args.out, args.resume, team
         )
+
+
+def _build(args: argparse.Namespace) -> int:
+    from rankone._builder.command import run_build
+
+    return run_build(args.cuda, args.force)
 
 
 def _check(args: argparse.Namespace) -> int:

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <string>
+
 namespace rankone::kernels {
 
 /// Exactly one of these is empty.
 struct CudaBuild {
-  const char* toolkit;
-  const char* why_absent;
+  std::string toolkit;
+  std::string why_absent;
 };
 
 CudaBuild cuda_build();

@@ -7,6 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+from rankone._builder import fit
+from rankone._builder.fit import BINARY, CUDA_KERNELS
+
 ROOT = Path(__file__).resolve().parents[3]
 PACKAGE = ROOT / "python" / "rankone"
 
@@ -14,31 +17,42 @@ PACKAGE = ROOT / "python" / "rankone"
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
 project(stand_in NONE)
-message(STATUS "rankone: no CUDA kernels, because this is a stand-in")
-add_custom_target(binary ALL COMMAND sh "$ENV{STAND_IN}/compile.sh" VERBATIM)
+set(binary {binary})
+if(RANKONE_CUDA_MODULE)
+  set(binary {kernels})
+  if(EXISTS "$ENV{{STAND_IN}}/no nvcc")
+    message(FATAL_ERROR "there is no nvcc.")
+  endif()
+endif()
+message(STATUS "rankone: this is a stand-in")
+add_custom_target(binary ALL COMMAND sh "$ENV{{STAND_IN}}/compile.sh" ${{binary}} VERBATIM)
 """
 COMPILE = """
 echo started >> "$STAND_IN/builds"
-head -c 100 "$STAND_IN/ready.so" > {binary}
+head -c 100 "$STAND_IN/ready.so" > "$1"
 while [ -e "$STAND_IN/hold" ]; do sleep 0.02; done
 if [ -e "$STAND_IN/fail" ]; then cat "$STAND_IN/fail"; exit 1; fi
-cp "$STAND_IN/ready.so" {binary}
+cp "$STAND_IN/ready.so" "$1"
 """
+# It passes for the extension and for the CUDA kernels.
 MODULE = """
 #include <Python.h>
-static PyObject* info(PyObject* self, PyObject* none) {
-  return Py_BuildValue("{s:O,s:s}", "cuda", Py_None, "why_no_cuda", "this is a stand-in");
-}
-static PyMethodDef methods[] = {{"build_info", info, METH_NOARGS}, {NULL}};
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", NULL, -1, methods};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", NULL, -1, NULL};
 PyMODINIT_FUNC PyInit__C(void) { return PyModule_Create(&module); }
+const char* rankone_cuda_toolkit(void) { return "12.9"; }
+long rankone_cuda_backend(void) { return 42; }
 """
 TORCH = """
-from types import SimpleNamespace as Names
 __version__ = {version!r}
-version = Names(cuda={cuda!r}, hip={hip!r}, xpu=None, git_version={commit!r})
-_C = Names(_GLIBCXX_USE_CXX11_ABI={abi!r})
+cuda, hip, git_version = {cuda!r}, {hip!r}, {commit!r}
 """
+TORCH_FILES = {
+    "__init__.py": "",
+    "include/ATen/Config.h": "#define AT_PARALLEL_OPENMP 1",
+    "include/torch/headeronly/macros/cmake_macros.h": "",
+    "include/torch/headeronly/version.h": "",
+    "share/cmake/Caffe2/Caffe2Targets.cmake": "USE_DISTRIBUTED",
+}
 # An editable install's finder would import the checkout, whatever PYTHONPATH says.
 WITHOUT_CHECKOUT = """
 import sys
@@ -46,6 +60,7 @@ sys.meta_path[:] = [each for each in sys.meta_path if "rankone" not in type(each
 """
 IMPORT = ("-c", "import rankone; print(rankone._C.__file__)")
 BUILD = ("-m", "rankone", "build")
+NO_TOOLS = {"CXX": "", "PATH": ""}
 
 
 def write(path, text, mode=0o644):
@@ -69,16 +84,13 @@ class Installation:
         self.site = root / "site packages"
         self.package = self.site / "rankone"
         self.sources = self.package / "_source"
-        shutil.copytree(PACKAGE / "_builder", self.package / "_builder")
-        shutil.copy(PACKAGE / "_binary.py", self.package)
+        shutil.copytree(PACKAGE, self.package, ignore=shutil.ignore_patterns(".*", "_C.*"))
         shutil.copy(ready_binary, root / "ready.so")
-        write(self.package / "__init__.py", "from rankone._binary import _C\n")
-        write(self.package / "__main__.py", "print('the command line ran')\n")
         write(self.site / "sitecustomize.py", WITHOUT_CHECKOUT)
-        write(self.sources / "CMakeLists.txt", PROJECT)
-        write(self.sources / "pyproject.toml", "")
+        write(self.sources / "CMakeLists.txt", PROJECT.format(binary=BINARY, kernels=CUDA_KERNELS))
+        write(self.sources / "pyproject.toml", 'version = "9.8.7"\n')
         write(self.sources / "src" / "step.cpp", "")
-        write(root / "compile.sh", COMPILE.format(binary=ready_binary.name))
+        write(root / "compile.sh", COMPILE)
         self.install_torch()
         self.environment = os.environ | {
             "PYTHONPATH": str(self.site),
@@ -89,9 +101,11 @@ class Installation:
             "MAX_JOBS": "1",
         }
 
-    def install_torch(self, version="2.11.0", cuda="13.0", hip=None, commit="abc", abi=True):
-        text = TORCH.format(version=version, cuda=cuda, hip=hip, commit=commit, abi=abi)
-        write(self.site / "torch" / "__init__.py", text)
+    def install_torch(self, version="2.11.0", cuda="13.0", hip=None, commit="abc", files=None):
+        """It has no module but `version`, so whatever needs the real torch fails."""
+        text = TORCH.format(version=version, cuda=cuda, hip=hip, commit=commit)
+        for name, content in (TORCH_FILES | {"version.py": text} | (files or {})).items():
+            write(self.site / "torch" / name, content)
 
     def start(self, *arguments, errors=subprocess.PIPE, **environment):
         return subprocess.Popen(
@@ -124,6 +138,17 @@ class Installation:
             shutil.move(built.with_name(name), self.package)
         shutil.rmtree(self.cache)
         return self.package / built.name
+
+    def move_binary_into_wheel(self):
+        """As `make wheel` leaves it."""
+        built, torch = self.imported_binary(), self.site / "torch"
+        needed = fit.needed(torch, self.sources)
+        folder = self.package / fit.BINARIES / f"torch-{needed['torch']}"
+        folder.mkdir(parents=True)
+        shutil.move(built, folder)
+        fit.write_note(folder / fit.NOTE, needed | fit.across_variants(needed, torch))
+        shutil.rmtree(self.cache)
+        return folder / built.name
 
     def turn_into_checkout(self):
         for path in list(self.sources.iterdir()):

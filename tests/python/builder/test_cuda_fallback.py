@@ -32,7 +32,7 @@ MAIN = """
 #include "kernels/cuda/build.h"
 int main() {
   const auto [toolkit, why_absent] = rankone::kernels::cuda_build();
-  std::printf("%s|%s", toolkit, why_absent);
+  std::printf("%s|%s", toolkit.c_str(), why_absent.c_str());
 }
 """
 KERNELS = """
@@ -137,6 +137,13 @@ def test_auto_falls_back_and_says_why_where_on_fails(project, release, architect
     assert program.startswith(f"|{reason}")
     output, program = build(project, nvcc, TORCH_CUDA_ARCH_LIST=architectures, RANKONE_CUDA="on")
     assert f"RANKONE_CUDA is on, but {reason}" in output
+    assert program is None
+
+
+def test_the_kernels_own_library_fails_with_the_bare_reason(project):
+    nvcc = f"-DCMAKE_CUDA_COMPILER={mock_nvcc(project, '11.8')}"
+    output, program = build(project, nvcc, "-DRANKONE_CUDA_MODULE=ON", RANKONE_CUDA="OFF")
+    assert "(message): nvcc is version '11.8', and 12.1 or newer is needed." in output
     assert program is None
 
 

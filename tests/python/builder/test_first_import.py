@@ -1,39 +1,24 @@
 """The builder, as a user meets it."""
 
 import os
+import shutil
 import signal
-import subprocess
-import sysconfig
 from contextlib import ExitStack
 
 import pytest
-from stand_in import BUILD, IMPORT, MODULE, Installation, wait_until, write
+from stand_in import BUILD, IMPORT, NO_TOOLS, TORCH_FILES, wait_until, write
 
 from rankone._builder.fit import BINARY
 from rankone._builder.jobs import job_count
 from rankone._builder.toolchain import BuildError
 
 
-@pytest.fixture(scope="module")
-def ready_binary(tmp_path_factory):
-    binary = tmp_path_factory.mktemp("ready") / BINARY
-    include = sysconfig.get_path("include")
-    command = ["c++", "-shared", "-fPIC", f"-I{include}", "-o", binary, "-x", "c", "-"]
-    subprocess.run(command, input=MODULE, text=True, check=True)
-    return binary
-
-
-@pytest.fixture
-def installed(tmp_path, ready_binary):
-    return Installation(tmp_path, ready_binary)
-
-
 def test_the_first_import_builds_and_says_so_and_later_ones_are_silent(installed):
     first = installed.run(*IMPORT)
     assert first.stdout.startswith(str(installed.cache))
-    for words in ("compiling for torch 2.11.0 with 1 job", "1/1 done", "no CUDA kernels, because"):
+    for words in ("compiling for torch 2.11.0 with 1 job", "1/1 done", "is a stand-in"):
         assert words in first.stderr
-    later = installed.run(*IMPORT, CXX="/no/compiler", PATH="")
+    later = installed.run(*IMPORT, **NO_TOOLS)
     assert (later.stdout, later.stderr, installed.builds()) == (first.stdout, "", 1)
     assert not list(installed.cache.glob("*/.build/work-*"))
 
@@ -46,7 +31,6 @@ def test_the_first_import_builds_and_says_so_and_later_ones_are_silent(installed
         {"cuda": "12.8"},
         {"cuda": None, "hip": "7.0"},
         {"commit": "def"},
-        {"abi": False},
     ],
     ids=str,
 )
@@ -56,6 +40,63 @@ def test_a_binary_from_pip_is_used_for_as_long_as_it_fits(installed, torch):
     assert installed.imported_binary().is_relative_to(installed.cache)
     installed.install_torch()
     assert (installed.imported_binary(), installed.builds()) == (own, 2)
+
+
+def test_progress_is_reported_while_a_file_compiles(installed):
+    hold = write(installed.root / "hold", "")
+    log = installed.root / "errors.txt"
+    program = "import rankone._builder.compiling as c; c._SECONDS_BETWEEN_REPORTS = 0.01; "
+    with log.open("w") as file, installed.start("-c", program + IMPORT[1], errors=file):
+        try:
+            wait_until(lambda: installed.builds() and log.read_text().count("0% done after") > 2)
+        finally:
+            hold.unlink()
+    assert log.read_text().startswith("rankone: compiling for torch 2.11.0")
+
+
+def test_a_wheel_serves_each_torch_that_it_lists_and_compiles_for_another(installed):
+    torches = [{"version": "2.11.0", "commit": "abc"}, {"version": "2.16.0", "commit": "def"}]
+    binaries = []
+    for torch in torches:
+        installed.install_torch(**torch)
+        binaries.append(installed.move_binary_into_wheel())
+    for torch, binary in zip(torches, binaries, strict=True):
+        installed.install_torch(**torch)
+        assert installed.imported_binary(**NO_TOOLS) == binary
+        assert str(binary) in installed.run(*BUILD, **NO_TOOLS).stdout
+    assert not installed.cache.exists()
+    installed.install_torch(version="2.17.0", commit="ghi")
+    assert installed.imported_binary().is_relative_to(installed.cache)
+
+
+@pytest.mark.parametrize(
+    ("torch", "shares"),
+    [
+        ({"version": "2.11.0+cpu", "cuda": None}, True),
+        ({"version": "2.11.0+cu128", "cuda": "12.8"}, True),
+        ({"cuda": None, "hip": "7.0"}, False),
+        ({"cuda": None, "commit": "def"}, False),
+        *(({"cuda": None, "files": {name: "other"}}, False) for name in list(TORCH_FILES)[1:]),
+    ],
+    ids=str,
+)
+def test_a_wheels_binary_serves_the_cpu_and_cuda_builds_that_agree(installed, torch, shares):
+    own = installed.move_binary_into_wheel()
+    installed.install_torch(**torch)
+    assert (installed.imported_binary() == own) == shares
+
+
+def test_a_wheel_serves_a_torch_whose_headers_were_deleted(installed):
+    own = installed.move_binary_into_wheel()
+    shutil.rmtree(installed.site / "torch" / "include")
+    assert installed.imported_binary(**NO_TOOLS) == own
+
+
+@pytest.mark.parametrize("command", [IMPORT, BUILD], ids=["import", "build"])
+def test_a_wheels_binary_that_does_not_load_gives_way_to_a_new_one(installed, command):
+    installed.move_binary_into_wheel().write_bytes(bytes(5000))
+    installed.run(*command)
+    assert installed.imported_binary(**NO_TOOLS).read_bytes().startswith(b"\x7fELF")
 
 
 def test_other_sources_get_another_binary_and_the_first_is_kept(installed):
@@ -131,19 +172,18 @@ def test_a_damaged_binary_is_built_again(installed, command, damage):
 
 
 def test_the_command_builds_once_unless_it_is_forced(installed):
-    script = write(installed.root / "bin" / "rankone", "import rankone\n")
     report = installed.run(*BUILD).stdout
-    assert "no CUDA kernels, because this is a stand-in" in report
     assert str(installed.imported_binary()) in report
-    assert installed.run(script, "build").stdout == report
+    call = "from rankone.cli import main; main(['build'])"
+    assert installed.run("-c", call).stdout == report
     assert installed.builds() == 1
-    installed.run("-mrankone", "build", "--force")
+    installed.run(*BUILD, "--force")
     assert installed.builds() == 2
-    assert installed.run("-m", "rankone", "check").stdout == "the command line ran\n"
 
 
-def test_a_forced_build_replaces_the_binary_that_an_import_would_use(installed):
-    own = installed.move_binary_into_package()
+@pytest.mark.parametrize("place", ["package", "wheel"])
+def test_a_forced_build_replaces_the_binary_that_an_import_would_use(installed, place):
+    own = getattr(installed, f"move_binary_into_{place}")()
     assert str(own) in installed.run(*BUILD, "--force").stdout
     assert (installed.imported_binary(), installed.builds()) == (own, 2)
 
@@ -153,12 +193,6 @@ def test_a_failed_forced_build_keeps_the_old_binary(installed):
     write(installed.root / "fail", "")
     installed.run(*BUILD, "--force", status=2)
     assert (installed.imported_binary(), installed.builds()) == (binary, 2)
-
-
-def test_another_programs_build_argument_is_not_ours(installed):
-    write(installed.site / "tool" / "__init__.py", "import rankone\n")
-    write(installed.site / "tool" / "__main__.py", "print('the tool ran')\n")
-    assert installed.run("-m", "tool", "build").stdout == "the tool ran\n"
 
 
 def test_a_checkout_builds_only_when_it_is_told_to(installed):
@@ -199,7 +233,7 @@ def test_a_file_system_without_locks_is_refused(installed):
         "import errno, fcntl\n"
         "def flock(*_): raise OSError(errno.ENOSYS, 'not implemented')\n"
         "fcntl.flock = flock\n"
-        "import rankone"
+        "import rankone._binary"
     )
     errors = installed.run("-c", program, status=1).stderr
     assert "its file system has no locks. Set RANKONE_CACHE" in errors

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from stand_in import ROOT, write
 
-from rankone._builder.fit import needed
+from rankone._builder.fit import needed, torch_folder
 
 pytest.importorskip("scikit_build_core")
 
@@ -38,7 +38,7 @@ def test_a_wheel_from_the_sdist_is_pure_and_carries_the_sources(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
     package = tmp_path / "site" / "rankone"
-    assert needed(package / "_source") == needed(ROOT)
+    assert needed(torch_folder(), package / "_source") == needed(torch_folder(), ROOT)
     assert [path.name for path in package.glob("_C.*")] == ["_C.pyi"]
     (metadata,) = package.parent.glob("*.dist-info/METADATA")
     assert "Requires-Dist: torch>=2.11\n" in metadata.read_text()

@@ -1,0 +1,3 @@
+"""`rankone._groups` of old pickles. This import puts its successor in its place."""
+
+import rankone._checkpoint.version_1.pickles  # noqa: F401
