@@ -12,9 +12,10 @@ using engine::distributed::Collectives;
 using engine::distributed::Sharding;
 
 Sharding sharding_from(std::shared_ptr<Collectives> ranks, std::vector<int64_t> sizes,
-                       const std::vector<std::vector<std::pair<int64_t, int64_t>>>& boxes) {
+                       const std::vector<std::vector<std::pair<int64_t, int64_t>>>& boxes,
+                       bool is_flat) {
   const int rank = ranks->rank();
-  Sharding sharding{std::move(ranks), {}, std::move(sizes), rank};
+  Sharding sharding{std::move(ranks), {}, std::move(sizes), rank, is_flat};
   for (const auto& box : boxes) {
     auto& ranges = sharding.boxes.emplace_back();
     for (const auto& [first, count] : box) ranges.push_back({first, count});
@@ -43,12 +44,13 @@ void define_distributed(py::module_& module) {
       .def(py::init(&engine::distributed::collectives_named), "group_name"_a)
       .def("check_agreement", &bindings::check_agreement, "device"_a, "facts"_a, "error"_a,
            py::call_guard<py::gil_scoped_release>())
+      .def_readwrite("on_host", &Collectives::on_host)
       .def("counts", [](const Collectives& ranks) {
         const auto& [bytes_sent, collectives, matrices, flops] = ranks.counts;
         return std::tuple(bytes_sent, collectives, matrices, flops);
       });
   py::class_<Sharding, std::shared_ptr<Sharding>>(module, "Sharding", py::module_local())
-      .def(py::init(&sharding_from), "ranks"_a, "sizes"_a, "boxes"_a);
+      .def(py::init(&sharding_from), "ranks"_a, "sizes"_a, "boxes"_a, "is_flat"_a);
 }
 
 }  // namespace rankone::bindings

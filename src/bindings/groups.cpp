@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "bindings/settings.h"
+#include "engine/distributed/connections.h"
 #include "engine/distributed/step.h"
 #include "engine/observe.h"
 #include "engine/sharding.h"
@@ -46,7 +47,8 @@ struct Packed {
 
   py::dict values;
   py::object device_lr;
-  py::list names, params, states, routes;
+  py::list names, params, states;
+  py::list routes;            ///< Any beyond the weights' are of weights that other ranks step.
   py::list grads, shardings;  ///< Empty in a single process.
 };
 
@@ -75,7 +77,7 @@ class Groups {
     });
   }
 
-  void note_agreement() const { engine::distributed::note_agreement(made_.groups); }
+  void open_connections() const { engine::distributed::open_connections(made_.groups); }
 
   void check() const {
     for (const engine::Group& group : made_.groups) engine::distributed::check_group(group);
@@ -197,6 +199,10 @@ class Groups {
       group.is_refused = false;
     });
     const size_t count = packed.params.size();
+    for (size_t i = count; i < packed.routes.size(); ++i) {
+      group.elsewhere.push_back(py::cast<const routing::Route*>(packed.routes[i]));
+      has_gradient_ = true;
+    }
     group.members.reserve(count);
     for (size_t i = 0; i < count; ++i, ++index) {
       if (packed.params[i].is_none() || packed.routes[i].is_none()) continue;
@@ -252,7 +258,7 @@ void define_groups(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> release;
   py::class_<Groups>(module, "Groups", py::module_local())
       .def(py::init<std::string, py::list, bool, bool>())
-      .def("note_agreement", &Groups::note_agreement, release)
+      .def("open_connections", &Groups::open_connections, release)
       .def("peaks", &Groups::peaks)
       .def("rates", &Groups::rates)
       .def("ratios", &Groups::ratios)

@@ -54,6 +54,8 @@ int64_t run_of(const Group& group, at::IntArrayRef sizes, bool is_shard) {
 int64_t scale_run_of(const Group& group, const Weight& weight) {
   const at::IntArrayRef sizes = weight.whole_sizes();
   if (!weight.is_shard()) return run_of(group, sizes, false);
+  TORCH_CHECK_VALUE(!weight.sharding->is_flat, "state_dtype=int8 needs shards of whole rows, but ",
+                    weight.name, " was flattened before it was cut; use bfloat16");
   for (const distributed::Box& box : weight.sharding->boxes) {
     for (size_t dim = 1; dim < box.size(); ++dim) {
       TORCH_CHECK_VALUE(box[dim].count == sizes[dim], "state_dtype=int8 needs weights that are ",
@@ -109,6 +111,7 @@ at::Tensor from_int8(const Weight& weight, const at::Tensor& momentum, at::Tenso
                     ", which do not divide its shape ", sizes);
   scales = scales.reshape({-1, 1}).expand({-1, elements / scales.numel()}).reshape(sizes);
   if (is_whole) {
+    if (weight.sharding->is_flat) scales = scales.flatten();
     const distributed::Box& box = weight.sharding->boxes[weight.sharding->rank];
     for (int64_t dim = 0; dim < std::ssize(box); ++dim) {
       scales = scales.narrow(dim, box[dim].first, box[dim].count);

@@ -27,6 +27,8 @@ struct Sharding {
   std::vector<Box> boxes;
   std::vector<int64_t> sizes;  ///< Of the whole tensor, if there are boxes.
   int rank = 0;                ///< This one's.
+  /// Each box is one range of the flattened tensor, and the rank holds it as a vector.
+  bool is_flat = false;
 
   bool is_replicated() const { return boxes.empty(); }
 };

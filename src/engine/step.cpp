@@ -12,13 +12,13 @@ namespace {
 /// Weights that the kernels cannot take as they are step through copies, this many bytes at a time.
 constexpr int64_t kCopiedBytesAtOnce = int64_t{16} << 20;
 
+}  // namespace
+
 bool may_throw(const Rule& rule) {
   if (rule.is_adam()) return false;
   const Traits traits = rule.potential->traits();
   return traits.form == Traits::Form::General && !traits.never_throws;
 }
-
-}  // namespace
 
 Step::Step(std::span<Group> groups, const LossScale& loss_scale,
            bool (*is_left_out)(const Weight&, const Group&))

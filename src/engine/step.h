@@ -10,6 +10,9 @@
 
 namespace rankone::engine {
 
+/// Whether the rule runs a user's own code.
+bool may_throw(const Rule& rule);
+
 /// One step on groups that check_step has passed. Making it does all that can still fail, and
 /// changes no weight: it allocates missing state, and asks a user's potential for its directions.
 class Step {

@@ -1,5 +1,7 @@
 #include "engine/validate.h"
 
+#include <rankone/build_info.h>
+
 #include <algorithm>
 #include <limits>
 #include <utility>
@@ -92,9 +94,12 @@ void check_weight(const Weight& weight, const Group& group) {
 /// Throws if the group's settings cannot be met on this weight's device.
 void check_device(const Weight& weight, const Group& group) {
   const at::Device device = weight.param.device();
-  TORCH_CHECK_VALUE(group.fused != true || linalg::chosen_backend(device, true) != nullptr,
-                    "fused=True, but ", weight.name, " is on ", device,
-                    ", for which this build of rankone has no kernels; pass fused=None");
+  if (group.fused == true && linalg::chosen_backend(device, true) == nullptr) {
+    const std::string cause = device.is_cuda() ? build_info().why_no_cuda : "";
+    TORCH_CHECK_VALUE(false, "fused=True, but ", weight.name, " is on ", device,
+                      ", for which this build of rankone has no kernels",
+                      cause.empty() ? "" : " (" + cause + ")", "; pass fused=None");
+  }
   for (const Rule& rule : group.rules) {
     if (rule.potential)
       linalg::iteration_dtype(rule.potential->traits().newton_schulz, weight.param);

@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "engine/distributed/connections.h"
 #include "engine/distributed/step.h"
 #include "engine/sharding.h"
 #include "frontend/routes.h"
@@ -82,7 +83,7 @@ void Optimizer::append(const std::vector<Group>& groups) {
     routes_ = before;
     throw;
   }
-  if (sharding_) engine::distributed::note_agreement(engine_groups().groups);
+  if (sharding_) engine::distributed::open_connections(engine_groups().groups);
 }
 
 void Optimizer::append_here(const std::vector<Group>& groups) {

@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "engine/distributed/agreement.h"
-#include "engine/distributed/step.h"
+#include "engine/distributed/connections.h"
 #include "engine/sharding.h"
 #include "frontend/routes.h"
 #include "presets/engine_groups.h"
@@ -30,7 +30,7 @@ void Optimizer::join(std::shared_ptr<Collectives> ranks) {
   follow_edits();
   check_agreement(*ranks);
   sharding_ = std::make_shared<const Sharding>(Sharding{std::move(ranks)});
-  engine::distributed::note_agreement(engine_groups().groups);
+  engine::distributed::open_connections(engine_groups().groups);
 }
 
 void Optimizer::check_agreement(Collectives& ranks, const std::exception_ptr& refusal) const {

@@ -275,8 +275,8 @@ void check_not_flattened(const Member& member) {
       weight.whole_sizes().size() > 1 || !weight.grad.defined() || member.route->is_vector,
       weight.name, " has shape ", weight.whole_sizes(),
       ", but its rule needs the matrices that the optimizer was built with. Something ",
-      "has replaced them by a flat vector, as DeepSpeed's ZeRO and FSDP1 do. Use FSDP2, or DDP ",
-      "with process_group.");
+      "has replaced them by a flat vector, in a way that rankone does not know. Use FSDP2, ",
+      "DeepSpeed, or DDP with process_group.");
 }
 
 engine::Weight take_weight(Member& member, bool is_entrywise) {
@@ -351,8 +351,12 @@ EngineGroups engine_groups(std::span<UserGroup> groups, std::exception_ptr* refu
       parts[i] = parts_of(groups[i]);
       made.earlier_peaks[i] = {origin_of(groups[i].settings).peak_lr, groups[i].device_peak};
       made.peaks[i] = peak_after_this_step(groups[i], made.earlier_peaks[i]);
-      if (std::ranges::any_of(parts[i],
-                              [&](const Part& p) { return leads(preset, p.treatment); })) {
+      const auto leads_here = [&](const Part& part) { return leads(preset, part.treatment); };
+      const auto leads_elsewhere = [&](const routing::Route* route) {
+        return leads(preset, treatment_in(groups[i].settings, route->treatment));
+      };
+      if (std::ranges::any_of(parts[i], leads_here) ||
+          std::ranges::any_of(groups[i].elsewhere, leads_elsewhere)) {
         leading = larger(leading.value_or(Rate()), made.peaks[i]);
       }
     });

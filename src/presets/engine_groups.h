@@ -16,6 +16,8 @@ struct Member {
 struct UserGroup {
   Settings settings;
   std::vector<Member> members;
+  /// The routes of the group's weights that other ranks' optimizers step. The rates count them in.
+  std::vector<const routing::Route*> elsewhere;
   at::Tensor device_lr;    ///< If defined, it replaces the settings' `lr`.
   at::Tensor device_peak;  ///< Beside the origin's, once a rate has been on a device.
   bool is_on_ranks = false;

@@ -182,7 +182,7 @@ std::optional<std::string> warning_of_optimizer(const Seen& seen, const Request&
   }
   return "found no hidden weight matrix, so every parameter gets AdamW. Pass the module, or put "
          "its matrices in a group with " +
-         rule + (is_python ? " FSDP1 flattens weights into vectors and cannot be used." : "");
+         rule;
 }
 
 bool is_low_rank(const Weight& weight) {

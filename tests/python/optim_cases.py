@@ -1,8 +1,11 @@
 """What the tests of the Python optimizers share."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 import rankone
 from rankone._optimizer.table import TABLE
@@ -118,6 +121,21 @@ def assert_steps_as(optimizer, param, reference, **settings):
     run(optimizer, [param], 3)
     run(reference([copy], **settings), [copy], 3)
     torch.testing.assert_close(param, copy, rtol=0, atol=1e-12)
+
+
+def peak_bytes(step, device):
+    """The most that `step` held at once, beyond the state that it created."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "max_memory_allocated"):
+        module.reset_peak_memory_stats(device)
+        step()
+        return module.max_memory_allocated(device) - module.memory_allocated(device)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    held = list(itertools.accumulate(event.nbytes() for event in events))
+    return max(held) - held[-1]
 
 
 def rules(optimizer):

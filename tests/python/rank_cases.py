@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -84,6 +85,13 @@ def start(name, layout, weights, dtype=torch.float32, device="cpu", **settings):
         for position, (param, (_, group)) in enumerate(zip(params, weights, strict=True))
     ]
     return Run(params, build(name, groups, **options_of(layout) | settings), values)
+
+
+def error_of(function, *arguments):
+    with pytest.raises((ValueError, TypeError)) as caught:
+        function(*arguments)
+    dist.barrier()
+    return str(caught.value)
 
 
 def every_kind_of_weight(name):

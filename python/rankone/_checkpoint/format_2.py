@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rankone._checkpoint import flat_shards
 from rankone._checkpoint.names import unwrapped
 from rankone._distributed import shards
 from rankone._optimizer.engine import ROUTE, State, Weights
@@ -45,6 +46,7 @@ def write(
         if route and entries.get(index):
             route_entry = {ROUTE: weights.saved_route(route, entries[index])}
             entries[index] = entries[index] | narrow.get(param, {}) | route_entry
+    flat_shards.complete(entries, weights)
     known = TABLE[weights.optimizer].keys
     for group in state_dict["param_groups"]:
         peak = group[ORIGIN]["peak_lr"]
@@ -113,10 +115,8 @@ def read(state_dict: Mapping[str, Any], present: Weights) -> tuple[Weights, Stat
             name = next(names)
             if entry and not route:
                 raise ValueError(f"{name} has no shape yet; load the model before its optimizer")
-            if route and entry and _is_readable(entry.get(ROUTE)):
-                routes[-1][at] = loaded = route.decode(
-                    present.optimizer, entry[ROUTE].long().tolist()
-                )
+            if route and entry and _is_readable(code := _as_tensor(entry.get(ROUTE))):
+                routes[-1][at] = loaded = route.decode(present.optimizer, code.long().tolist())
                 rerouted += [] if loaded.reads_like(route) else [name]
     weights = present._replace(groups=groups, routes=present.routes.extended(groups, routes, 0))
     state = _read_state(entries, weights)
@@ -197,6 +197,8 @@ def _keys_in_order(saved: Group, current: Group, group: Group) -> list[Any]:
 
 def _read_state(entries: Sequence[Any], weights: Weights) -> State:
     declared = weights.read({}).declared()
+    # FSDP1 saves every key for every weight.
+    dropped = {flat_shards.RANGE, *(key for keys in declared.values() for key in keys)}
     ours, state = {}, {}
     for index, (name, param, entry) in enumerate(
         zip(weights.names(), weights.params(), entries, strict=True)
@@ -213,10 +215,16 @@ def _read_state(entries: Sequence[Any], weights: Weights) -> State:
             raise ValueError(
                 f"the checkpoint's state of {name} lacks {missing}; it has {list(entry)}"
             )
-        state[param] = copy.deepcopy({key: entry[key] for key in entry if key not in keys})
+        state[param] = copy.deepcopy(
+            {k: entry[k] for k in entry if k not in keys and k not in dropped}
+        )
         ours[param] = {
-            key: shards.part_of(name, param, key, _real(entry[key]), keys[key]) for key in keys
+            key: shards.part_of(name, param, key, _as_tensor(entry[key]), keys[key]) for key in keys
         }
+        if shard := weights.ranks.flat.get(param):
+            saved_range = entry.get(flat_shards.RANGE)
+            for key in filter(keys.get, keys):
+                ours[param][key] = flat_shards.held_of(name, shard, ours[param][key], saved_range)
         for key in (scales.removesuffix("_scale") for scales in _SCALES if scales not in keys):
             if _is_unscaled_int8(ours[param].get(key)):
                 raise ValueError(
@@ -238,7 +246,9 @@ def _is_readable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_meta
 
 
-def _real(value: Any) -> Any:
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, tuple | list):  # as saved under FSDP1
+        return torch.tensor(value, dtype=torch.float64)
     return torch.view_as_real(value) if torch.is_tensor(value) and value.is_complex() else value
 
 

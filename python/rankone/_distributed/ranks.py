@@ -1,22 +1,20 @@
-"""The other ranks that an optimizer steps with: the user's process group, and DTensors' meshes."""
+"""The other ranks that an optimizer steps with: a process group, meshes, or a trainer's groups."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from rankone._binary import _C
-from rankone._distributed import shards
+from rankone._distributed import fsdp1, process_groups, shards
+from rankone._distributed.flat import FlatShard
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-# By default group, so that they go when it is destroyed.
-_SUBGROUPS: weakref.WeakKeyDictionary[Any, dict[frozenset[int], Any]] = weakref.WeakKeyDictionary()
 
 
 class StepCounts(NamedTuple):
@@ -46,6 +44,9 @@ class Ranks:
             )
         self.shares = shares or process_group is not None
         self._process_group = process_group
+        self.flat: dict[torch.Tensor, FlatShard] = {}
+        self.resting: set[torch.Tensor] = set()  # holders of flat shards that this step leaves out
+        self._stepped_elsewhere: set[torch.Tensor] = set()
         self._links: dict[str, _Link] = {}
         self._mesh_groups: dict[DeviceMesh, dist.ProcessGroup] = {}
         self._shardings: dict[torch.Tensor, _C.Sharding | None] = {}
@@ -62,8 +63,16 @@ class Ranks:
         # A process group means nothing in another process, and the updates do not depend on it.
         return Ranks, (None, self.shares)
 
-    def meet(self, params: Sequence[torch.Tensor]) -> None:
+    def add_flat(self, found: Mapping[torch.Tensor, FlatShard]) -> None:
+        self.flat |= found
+        self.shares |= bool(found)
+        self._shardings = {}
+
+    def meet(self, params: Sequence[torch.Tensor], *, needs_shapes: bool) -> None:
         """Find the ranks that hold these parameters, in an order that routing has no say in."""
+        if needs_shapes:
+            flattened = filter(fsdp1.has_flattened, params)
+            self.add_flat({p: shard for p in flattened if (shard := fsdp1.shard_of(p))})
         self.shares |= any(map(shards.is_dtensor, params))
         for param in params if self.shares else ():
             self._link_of(param)
@@ -89,6 +98,7 @@ class Ranks:
                     found += settings.splitlines()
                     described.add((link, settings))
                 found.append(f"{label} with {route}")
+        self._connect_hosts()
         for link in self._links.values():
             try:
                 link.ranks.check_agreement(
@@ -102,7 +112,7 @@ class Ranks:
     def localize(
         self, names: Sequence[str], params: Sequence[Any], states: Sequence[Any]
     ) -> tuple[list[Any], ...]:
-        """This rank's shards of the parameters and their states, then gradients and shardings."""
+        """This rank's shards of the parameters, gradients and states, and their shardings."""
         columns: tuple[list[Any], ...] = ([], [], [], [])
         for name, param, state in zip(names, params, states, strict=True):
             row: tuple[Any, ...] = (None,) * 4
@@ -110,35 +120,66 @@ class Ranks:
                 if param not in self._shardings:
                     self._shardings[param] = self._sharding_of(name, param)
                 local = state and {key: shards.local(value) for key, value in state.items()}
-                row = shards.local(param), local, shards.local_grad(param), self._shardings[param]
+                row = *self._values_and_grad(param), local, self._shardings[param]
             for column, value in zip(columns, row, strict=True):
                 column.append(value)
         return columns
 
+    def begin_step(self, params: Iterable[torch.Tensor]) -> None:
+        """A collective. FSDP1 gives no gradient to a rank that holds none of a weight."""
+        by_group: dict[dist.ProcessGroup, list[torch.Tensor]] = {}
+        for param in params:
+            self._link_of(param)
+            if (shard := self.flat.get(param)) and shard.holder is param:
+                by_group.setdefault(shard.group, []).append(param)
+        self._connect_hosts()
+        self._stepped_elsewhere = set()
+        for group, own in by_group.items():
+            flags = _any_of(group, [param.grad is not None for param in own])
+            self._stepped_elsewhere.update(itertools.compress(own, flags))
+
     def anywhere(self, is_true_here: bool) -> bool:
         """A collective: whether it is true on any rank that holds other shards."""
-        for mesh, group in self._mesh_groups.items():
-            flag = torch.tensor([int(is_true_here)], device=mesh.device_type)
-            dist.all_reduce(flag, group=group)
-            is_true_here = bool(flag)
+        groups = (*self._mesh_groups.values(), *(shard.group for shard in self.flat.values()))
+        for group in dict.fromkeys(groups):
+            (is_true_here,) = _any_of(group, [is_true_here])
         return is_true_here
 
     def counts(self) -> StepCounts:
         each = (link.ranks.counts() for link in self._links.values())
         return StepCounts(*map(sum, zip(*each, strict=True)))
 
+    def _connect_hosts(self) -> None:
+        """A collective the first time. On the host, ranks compare at no wait for their devices."""
+        for link in self._links.values():
+            if link.ranks.on_host is None:
+                host = process_groups.on_host(link.group)
+                link.ranks.on_host = None if host is link.group else _C.Ranks(host.group_name)
+
+    def _values_and_grad(self, param: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        shard = self.flat.get(param)
+        if shard is None:
+            return shards.local(param), shards.local_grad(param)
+        values, grad = shard.within(shard.holder), shard.holder.grad
+        if grad is None or shard.holder in self.resting:
+            takes_part = values.numel() == 0 and param in self._stepped_elsewhere
+            return values, torch.empty_like(values) if takes_part else None
+        return values, shard.within(grad)
+
     def _sharding_of(self, name: str, param: torch.Tensor) -> _C.Sharding | None:
         link = self._link_of(param)
         if link is None:
             return None
+        if shard := self.flat.get(param):
+            return _C.Sharding(link.ranks, shard.shape, [[each] for each in shard.ranges], True)
         boxes = []
         if shards.is_dtensor(param):
             by_rank = shards.boxes(name, param)
             boxes = [by_rank[rank] for rank in dist.get_process_group_ranks(link.group)]
-        return _C.Sharding(link.ranks, param.shape, boxes if len(set(boxes)) > 1 else [])
+        return _C.Sharding(link.ranks, param.shape, boxes if len(set(boxes)) > 1 else [], False)
 
     def _link_of(self, param: torch.Tensor) -> _Link | None:
-        group = self._process_group
+        group = self.flat[param].group if param in self.flat else self._process_group
         if shards.is_dtensor(param):
             group = None if _is_elsewhere(param) else self._group_of(param.device_mesh)
         return None if group is None else self._link_to(group)
@@ -158,17 +199,17 @@ class Ranks:
             elif len(ranks) == dist.get_world_size():
                 group = dist.group.WORLD
             else:
-                group = _subgroup(frozenset(ranks))
+                group = process_groups.of_ranks(sorted(ranks), like=mesh.get_group(0))
             self._mesh_groups[mesh] = group
         return self._mesh_groups[mesh]
 
 
-def _subgroup(ranks: frozenset[int]) -> Any:
-    """Made once: torch names groups by a count, so ranks that make more than others later hang."""
-    made = _SUBGROUPS.setdefault(dist.group.WORLD, {})
-    if ranks not in made:
-        made[ranks] = dist.new_group(sorted(ranks), use_local_synchronization=True)
-    return made[ranks]
+def _any_of(group: dist.ProcessGroup, flags: list[bool]) -> list[bool]:
+    group = process_groups.on_host(group)
+    device = dist.distributed_c10d._get_object_coll_device(group)
+    counts = torch.tensor(flags, dtype=torch.int32, device=device)
+    dist.all_reduce(counts, group=group)
+    return [count > 0 for count in counts.tolist()]
 
 
 def _is_elsewhere(param: torch.Tensor) -> bool:
@@ -176,7 +217,7 @@ def _is_elsewhere(param: torch.Tensor) -> bool:
 
 
 def _describe_parameter(param: torch.Tensor) -> str:
-    text = f"{param.dtype} of shape {tuple(param.shape)} on {param.device.type}"
+    text = f"{param.dtype} of shape {tuple(shards.whole_shape(param))} on {param.device.type}"
     if not param.requires_grad:
         text += ", frozen"
     if shards.is_dtensor(param):

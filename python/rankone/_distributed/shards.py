@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
+from rankone._distributed import deepspeed, fsdp1
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
@@ -22,6 +24,14 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
     # Importing the module takes a second, and without it there are no DTensors.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def whole_shape(param: torch.Tensor) -> torch.Size:
+    """The shape that the model gave a weight, whatever a trainer has left of it on this rank."""
+    if fsdp1.has_flattened(param):
+        return fsdp1.whole_shape(param)
+    shape = deepspeed.whole_shape(param)
+    return param.shape if shape is None else shape
 
 
 def local(tensor: Any) -> Any:

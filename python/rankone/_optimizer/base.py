@@ -1,13 +1,15 @@
 """The torch.optim.Optimizer that all of ours derive from."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypedDict, TypeVar, overload
 
 import torch
 
+from rankone._binary import _C
 from rankone._checkpoint import flattened, format_2, other_libraries, version_1
-from rankone._distributed import shards
+from rankone._distributed import deepspeed, shards, zero_redundancy
 from rankone._distributed.ranks import Ranks, StepCounts
 from rankone._optimizer import groups, routing
 from rankone._optimizer.engine import Weights
@@ -15,6 +17,7 @@ from rankone._optimizer.groups import ORIGIN, Group
 from rankone._optimizer.loop_watch import LoopWatch
 from rankone._optimizer.routes import Routes
 from rankone._optimizer.table import TABLE, plain
+from rankone._optimizer.unflattened import Unflattened
 
 Params = (
     torch.nn.Module
@@ -78,6 +81,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _name: ClassVar[str]  # its row in the table, which checkpoints name
+    _unflattened: Unflattened | None = None
 
     def __init__(self, params: Params, options: Mapping[str, Any], **settings: Any) -> None:
         options = dict(options)
@@ -93,7 +97,10 @@ class Optimizer(torch.optim.Optimizer):
             defaults["fused"] = None  # To AdamW it means "be fast", and not "or else raise".
         # torch would add the groups one by one, but they are routed together.
         super().__init__([_NO_GROUP], plain(defaults))
+        self._all_groups = self.param_groups  # DeepSpeed steps with a list of one in its place.
         found = self._add_groups(groups.as_groups(params), unknown)
+        if "deepspeed" in sys.modules:
+            deepspeed.refuse_stand_ins(ORIGIN)
         self._routes.given_at_once = len(self.param_groups)
         self._watch = LoopWatch(self.param_groups[0])
         if "matrix_lr" in settings or "matrix_lr" not in row.keys:
@@ -119,14 +126,14 @@ class Optimizer(torch.optim.Optimizer):
             warnings.warn(f"rankone.{self._name} {message}", stacklevel=stacklevel + 1)
 
     def _add_groups(self, dicts: Sequence[Any], unknown: Sequence[str] = ()) -> list[str]:
-        earlier, first = self._weights().params(), len(self.param_groups)
+        first = len(self._weights().groups)
         try:
             given = [groups.read_given(group, self._name) for group in dicts]
-            self._ranks.meet([param for each in given for param in each.names])
+            self._meet([param for each in given for param in each.names])
             self._refuse(unknown)
-            stream = self._routes.first_stream + len(earlier) if first else None
-            routed = groups.route(given, self._name, self.defaults, self.param_groups, stream)
+            routed, elsewhere = self._route(given)
             routes = self._routes.extended(routed.groups, routed.routes)
+            routes.elsewhere = routes.elsewhere | dict(enumerate(elsewhere, first))
             weights = Weights(self._name, self.param_groups + routed.groups, routes, self._ranks)
             _check_disjoint(weights)
             engine = weights.check(first)
@@ -134,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
             self._ranks.check_agreement([], error)
             raise
         weights.check_agreement(first)
-        engine.note_agreement()
+        engine.open_connections()
 
         self._routes = routes
         routes.first_stream = routes.first_stream if first else routed.first_stream
@@ -145,6 +152,29 @@ class Optimizer(torch.optim.Optimizer):
                 group = own
             self.param_groups.append(groups.live(group))
         return routed.warnings
+
+    def _route(self, given: Sequence[groups.Given]) -> tuple[groups.Routed, list[list[_C.Route]]]:
+        """ZeroRedundancyOptimizer's share for a rank is routed as a part of its whole groups."""
+        first, dealer = len(self.param_groups), zero_redundancy.dealer()
+        wholes = dealer and groups.wholes_of(given, dealer.param_groups[first:], self._name)
+        earlier = (dealer if wholes else self).param_groups[:first]
+        stream = self._routes.first_stream + sum(len(group["params"]) for group in earlier)
+        routed = groups.route(
+            wholes or given, self._name, self.defaults, self.param_groups, stream if first else None
+        )
+        if wholes and not first:
+            dealer.register_load_state_dict_post_hook(self._check_written_state)
+        return groups.share_of(routed, given) if wholes else (routed, [])
+
+    def _check_written_state(self, _dealer: object) -> None:
+        """ZeroRedundancyOptimizer loads by writing to `state`, with the counts left on the host."""
+        written = torch.optim.Optimizer.state_dict(self)
+        for group in written["param_groups"]:
+            group.pop("potential", None)  # A checkpoint has its name, and this is the thing itself.
+        self.load_state_dict(written)
+
+    def _meet(self, params: Sequence[torch.Tensor]) -> None:
+        self._ranks.meet(params, needs_shapes=TABLE[self._name].needs_shapes)
 
     def _refuse(self, unknown: Sequence[str]) -> None:
         for key in unknown:
@@ -158,13 +188,33 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def _weights(self) -> Weights:
-        if not self._routes.fit(self.param_groups):
-            self._follow_edits()
-        return Weights(self._name, self.param_groups, self._routes, self._ranks)
+        present = self.param_groups
+        if self._unflattened:
+            present = self._unflattened.groups(self, self._ranks)
+        if not self._routes.fit(present):
+            if not self._unflattened and self._follow_deepspeed():
+                return self._weights()
+            self._follow_edits(present)
+        return Weights(self._name, present, self._routes, self._ranks)
 
-    def _follow_edits(self) -> None:
+    def _follow_deepspeed(self) -> bool:
+        """Whether it is DeepSpeed that has replaced the weights."""
+        every = self._all_groups
+        layout = TABLE[self._name].needs_shapes and deepspeed.layout_of(self, len(every))
+        if not layout:
+            return False
+        if layout.shards:
+            self._unflattened = Unflattened(every, layout)
+            self._ranks.add_flat(layout.shards)
+        else:  # Each copy takes its weight's route.
+            pairs = zip(every, layout.weights, strict=True)
+            self._follow_edits([group | {"params": own} for group, own in pairs])
+            self._routes.take(self.param_groups, self._routes.of_groups)
+        return True
+
+    def _follow_edits(self, present: Sequence[Group]) -> None:
         """Trainers swap weights and add groups directly, and lazy layers get their shapes."""
-        present, routes = self.param_groups, self._routes.after_edits(self.param_groups)
+        routes = self._routes.after_edits(present)
         if self._routes.has_new_shapes():  # They may show that a layer was not the last after all.
             for group, kept in zip(present, routes, strict=True):
                 pairs = zip(group["params"], kept, strict=True)
@@ -210,8 +260,8 @@ class Optimizer(torch.optim.Optimizer):
             >>> rankone.Muon(model, lr=0.02).rates()
             {'muon': 0.02, 'adamw': 0.001}
         """
-        labels = [(str(g.get("name", "")), g.get("initial_lr", 0)) for g in self.param_groups]
         weights = self._weights()
+        labels = [(str(g.get("name", "")), g.get("initial_lr", 0)) for g in weights.groups]
         self._forget_peaks_without_state()
         return dict(weights.read(self.state, reads_rates=True).rates(labels))
 
@@ -261,7 +311,7 @@ class Optimizer(torch.optim.Optimizer):
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if found_inf is not None:
             found_inf = torch.as_tensor(found_inf)
-        if not self.state and _only_asks_for_state(weights):
+        if not self.state and not self._unflattened and _only_asks_for_state(weights):
             format_2.fill_in_state(weights, self.state, lambda param: param.grad is not None)
         else:
             weights.step(self.state, grad_scale, found_inf)
@@ -275,7 +325,7 @@ class Optimizer(torch.optim.Optimizer):
         """Accelerate shards a model after its optimizer is built, and swaps the shards in."""
         weights = self._weights()
         if not self.state and not self._ranks.shares:
-            self._ranks.meet(weights.params())
+            self._meet(weights.params())
             weights.check_agreement()
         return weights
 
@@ -296,8 +346,12 @@ class Optimizer(torch.optim.Optimizer):
             format_2.write(state_dict, weights, self.state, names_dtypes=is_distributed)
             version_1.fold(state_dict, self.defaults)
 
-        with self.register_state_dict_post_hook(finish, prepend=True):
-            return super().state_dict()
+        present, self.param_groups = self.param_groups, list(weights.groups)
+        try:
+            with self.register_state_dict_post_hook(finish, prepend=True):
+                return super().state_dict()
+        finally:
+            self.param_groups = present
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a checkpoint's settings, routes and state. On an error, nothing changes.
@@ -320,6 +374,10 @@ class Optimizer(torch.optim.Optimizer):
         loaded, state, found = format_2.read(state_dict, regrouped)
 
         count = len(self.param_groups)
+        for group, own in zip(
+            loaded.groups, self.param_groups if self._unflattened else (), strict=False
+        ):
+            group["params"] = own["params"]
         format_2.overwrite(self.param_groups, loaded.groups, sources)
         self._routes = loaded.routes
         self.state.clear()
@@ -355,6 +413,7 @@ class Optimizer(torch.optim.Optimizer):
         state = version_1.upgrade_pickle(state, self._name)
         had_the_key = "differentiable" in state.get("defaults", vars(self).get("defaults", ()))
         super().__setstate__(state)
+        self._all_groups = self.param_groups
         if not had_the_key:  # torch adds it, and new groups would then differ from the original's.
             self.defaults.pop("differentiable", None)
         if "_routes" in state:  # Wrappers call this with the groups and the state alone.

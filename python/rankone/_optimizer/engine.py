@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from rankone._binary import _C
-from rankone._distributed import shards
+from rankone._distributed import deepspeed, shards
 from rankone._distributed.ranks import Ranks
 from rankone._optimizer.groups import ORIGIN, CapturableGroup, Group
 from rankone._optimizer.routes import Routes
@@ -60,9 +60,8 @@ class Weights(NamedTuple):
         """Raise if a step would refuse the settings or shapes of the groups from `first` on."""
         # Frozen tensors are welcome for as long as they get no gradient.
         packed = self._pack({}, lambda param: param.requires_grad, first)
-        for _, _, _, params, *_ in packed if self.ranks.shares else ():
-            # A shard has forgotten that it is trainable.
-            params[:] = [p if p is None else p.detach().requires_grad_() for p in params]
+        for _, _, _, params, *_ in packed:
+            params[:] = [p if p is None else _as_checked(p) for p in params]
         engine = _C.Groups(self.optimizer, packed, False, False)
         engine.check()
         return engine
@@ -71,6 +70,8 @@ class Weights(NamedTuple):
         self, state: State, grad_scale: torch.Tensor | None, found_inf: torch.Tensor | None
     ) -> None:
         """Step all groups or none, and keep the state that the engine had to create."""
+        if self.ranks.shares:
+            self.ranks.begin_step(self.params())
         engine = _C.Groups(self.optimizer, self._pack(state), True, False)
         try:
             engine.step(grad_scale, found_inf)
@@ -141,7 +142,7 @@ class Weights(NamedTuple):
         # Hashing a tensor runs Python.
         by_id = dict(zip(map(id, state), state.values(), strict=True))
         each = zip(self.groups, self._names(self.ranks.shares), self.routes.of_groups, strict=True)
-        for group, names, routes in itertools.islice(each, first, None):
+        for position, (group, names, routes) in itertools.islice(enumerate(each), first, None):
             params: list[Any] = list(group["params"])
             if only is not None:
                 params = [param if only(param) else None for param in params]
@@ -149,10 +150,19 @@ class Weights(NamedTuple):
             grads, shardings = [], []
             if self.ranks.shares:
                 params = [route and param for route, param in zip(routes, params, strict=True)]
-                params, states, grads, shardings = self.ranks.localize(names, params, states)
+                params, grads, states, shardings = self.ranks.localize(names, params, states)
             lr = group.lr_on_device() if isinstance(group, CapturableGroup) else None
+            if position in self.routes.elsewhere:
+                routes = [*routes, *self.routes.elsewhere[position]]
             packed.append((group, lr, names, params, states, routes, grads, shardings))
         return packed
+
+
+def _as_checked(param: torch.Tensor) -> torch.Tensor:
+    if (shape := deepspeed.whole_shape(param)) is not None:
+        return param.new_empty(shape, device="meta", requires_grad=True)
+    # A shard has forgotten that it is trainable.
+    return param if param.requires_grad else param.detach().requires_grad_()
 
 
 def _keep_peak(origin: dict[str, Any], peak: float | torch.Tensor) -> None:

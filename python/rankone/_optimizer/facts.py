@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rankone._binary import _C
+from rankone._distributed.shards import whole_shape
 
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # transformers, timm
 
@@ -44,7 +45,7 @@ def facts_of(
     """`names` are those that it came with. Routing may go by them if it `may_be_picked` by hand."""
     return _C.Facts(
         owner.names[id(param)] if owner else names,
-        param.shape,
+        whole_shape(param),
         param.requires_grad,
         owner.model if owner else None,
         bool(getattr(param, "_no_weight_decay", False)),  # Mamba's convention
@@ -70,7 +71,7 @@ def _describe(model: nn.Module) -> Iterator[tuple[Any, ...]]:
         if id(module) in heads:
             integers["is_named_head"] = 1
         parameters = [
-            (name, p.shape, p.requires_grad)
+            (name, whole_shape(p), p.requires_grad)
             for name, p in module._parameters.items()
             if p is not None and not is_lazy(p)
         ]

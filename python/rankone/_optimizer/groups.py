@@ -90,7 +90,6 @@ def read_given(group: Any, optimizer: str) -> Given:
     params = settings.pop("params")
     module = params if isinstance(params, nn.Module) else None
     items = list(_unpack(params if module is None else facts.named_parameters(module)))
-    # ZeroRedundancyOptimizer hands over a part of a group with the names of the whole.
     if len(given_names := settings.get("param_names", ())) == len(items):
         items = [(name, param) for name, (_, param) in zip(given_names, items, strict=True)]
     names: dict[torch.Tensor, list[str]] = {}
@@ -141,7 +140,6 @@ def route(
         # Optimizers that share out one model draw as one optimizer would, and not all alike.
         places = (models[id(p)].places[id(p)] if id(p) in models else 0 for p in shaped)
         first_stream = min(places, default=0)
-    is_share = owners.are_a_ranks_share(shaped)
     described = [
         (
             [
@@ -149,7 +147,7 @@ def route(
                     param,
                     names,
                     models.get(id(param)),
-                    may_be_picked=each.module is None and not is_share,
+                    may_be_picked=each.module is None,
                 )
                 for param, names in each.names.items()
                 if not is_lazy(param)
@@ -173,6 +171,28 @@ def route(
             "got a parameter group with duplicate parameters, and steps each of them once"
         )
     return routed
+
+
+def wholes_of(shares: Sequence[Given], groups: Sequence[Group], optimizer: str) -> list[Given]:
+    """The groups of which these are parts, under the parts' settings. Empty if they are not."""
+    wholes = [
+        read_given(share.settings | {"params": group["params"]}, optimizer)
+        for share, group in zip(shares, groups, strict=False)
+    ]
+    pairs = zip(shares, wholes, strict=False)
+    are_parts = all(share.names.keys() <= whole.names.keys() for share, whole in pairs)
+    return wholes if are_parts and len(shares) == len(groups) else []
+
+
+def share_of(routed: Routed, shares: Sequence[Given]) -> tuple[Routed, list[list[_C.Route]]]:
+    """Whole groups cut down to these parts of them, and a route for each rule that is left out."""
+    cut, elsewhere = routed._replace(groups=[], routes=[]), []
+    for group, routes, share in zip(routed.groups, routed.routes, shares, strict=True):
+        of_weight = dict(zip(group["params"], routes, strict=True))
+        cut.groups.append(group | {"params": list(share.names)})
+        cut.routes.append([of_weight.pop(param) for param in share.names])
+        elsewhere.append(list({tuple(r.rules): r for r in of_weight.values() if r}.values()))
+    return cut, elsewhere
 
 
 def _filled(given: Given, additions: Group, defaults: Group, optimizer: str) -> Group:

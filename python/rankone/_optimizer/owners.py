@@ -1,8 +1,6 @@
 """Chooses the model that each of an optimizer's tensors is a part of."""
 
-import gc
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -72,17 +70,6 @@ def find(params: Sequence[torch.Tensor], given: Sequence[nn.Module]) -> dict[int
             whole.asked |= members
             owners |= dict.fromkeys(members, whole.descriptions[path])
     return owners
-
-
-def are_a_ranks_share(params: Sequence[torch.Tensor]) -> bool:
-    """ZeroRedundancyOptimizer may deal a rank matrices alone, which nobody picked by hand."""
-    library = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    if library is None or not torch.distributed.is_initialized() or any(p.ndim < 2 for p in params):
-        return False
-    kind = library.ZeroRedundancyOptimizer
-    dealers = (each for each in gc.get_objects() if issubclass(type(each), kind))
-    dealt = {id(param) for each in dealers for param in vars(each).get("_all_params", ())}
-    return dealt.issuperset(map(id, params))
 
 
 def _roots(

@@ -7,7 +7,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from rankone._binary import _C
+from rankone._distributed.shards import whole_shape
 from rankone._optimizer.groups import ORIGIN, Group
+from rankone._optimizer.table import TABLE
 
 GroupRoutes = list[_C.Route | None]
 
@@ -20,7 +22,8 @@ class _Mark(NamedTuple):
 
 
 def _mark(param: torch.Tensor) -> _Mark:
-    return _Mark((id(param), param._cdata, type(param)), None if is_lazy(param) else param.shape)
+    shape = None if is_lazy(param) else whole_shape(param)
+    return _Mark((id(param), param._cdata, type(param)), shape)
 
 
 class Routes:
@@ -28,6 +31,7 @@ class Routes:
 
     def __init__(self, optimizer: str) -> None:
         self.of_groups: list[GroupRoutes] = []
+        self.elsewhere: dict[int, list[_C.Route]] = {}  # by group: some that other ranks step
         self.first_stream = 0
         self.given_at_once = 0  # how many groups the constructor got
         self._optimizer = optimizer
@@ -74,6 +78,8 @@ class Routes:
         for group, now, own, earlier, kept in zip(
             groups, marks, routes, self._marks, self.of_groups, strict=False
         ):
+            if not TABLE[self._optimizer].needs_shapes and len(now) == 1:
+                continue  # It may be another group's flat vector, and is routed as well anew.
             pairs = list(zip(now, earlier, strict=False))
             if len(now) == len(earlier) and all(
                 new == old or new not in known for new, old in pairs
@@ -102,7 +108,13 @@ class Routes:
             [r and (r.is_vector, r.name, r.encode(self._optimizer), r.reason) for r in routes]
             for routes in self.of_groups
         ]
-        return vars(self) | {"of_groups": saved, "_ids": [], "_marks": [], "_names": {}}
+        return vars(self) | {
+            "of_groups": saved,
+            "_ids": [],
+            "_marks": [],
+            "_names": {},
+            "elsewhere": {},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rankone._binary import _C
+from rankone._distributed.shards import whole_shape
 from rankone._optimizer.engine import Weights
 
 Rule = str | tuple[str, ...]  # a tuple names one rule for each part of `split`
@@ -54,7 +55,7 @@ def report(weights: Weights) -> Routing:
         weights.names(), weights.params(), weights.all_routes(), weights.routes_now(), strict=True
     )
     return Routing(
-        _entry(name, tuple(param.shape), routed, now)
+        _entry(name, tuple(whole_shape(param)), routed, now)
         if routed and now
         else RoutingEntry(name, (), "none", "it has no shape yet")
         for name, param, routed, now in each

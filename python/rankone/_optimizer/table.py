@@ -15,6 +15,11 @@ class Row(NamedTuple):
     own_rule: str
     adam_rule: str
 
+    @property
+    def needs_shapes(self) -> bool:
+        """Lion means the same on any flat vector that a trainer puts in the weights' place."""
+        return self.own_rule != "lion"
+
 
 TABLE = {name: Row(**row) for name, row in _C.table().items()}
 

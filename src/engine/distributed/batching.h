@@ -41,12 +41,17 @@ std::vector<Matrices> partition(const Matrices& matrices, const Key& key_of) {
 /// Equal for matrices that can share a Path.
 std::pair<const Job*, bool> job_key(const SharedMatrix& matrix);
 
-/// This rank's shard of the matrix.
-Matrix local_of(const SharedMatrix& matrix);
+/// A shared matrix as a whole, or one of this rank's shards of it.
+struct Part {
+  const SharedMatrix* of;
+  Matrix matrix;
+};
 
-/// Cuts the matrices, in order, into batches of one job and shape, and shows `visit` each with its
-/// path. `part_of` picks the whole matrices or this rank's shards.
-void for_each_batch(const Matrices& matrices, Matrix (*part_of)(const SharedMatrix&),
-                    c10::function_ref<void(Path&, Batch)> visit);
+std::vector<Part> wholes_of(const Matrices& matrices);
+std::vector<Part> locals_of(const Matrices& matrices);
+
+/// Cuts the parts, in order, into batches of one job and shape, and shows `visit` each with its
+/// path.
+void for_each_batch(std::span<const Part> parts, c10::function_ref<void(Path&, Batch)> visit);
 
 }  // namespace rankone::engine::distributed

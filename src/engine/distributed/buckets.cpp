@@ -9,6 +9,9 @@ namespace {
 /// large batches to be busy.
 int64_t owned_bytes_cap(at::Device device) { return int64_t{device.is_cpu() ? 8 : 128} << 20; }
 
+/// How large the buffer may be in which a rank posts its directions to their copies.
+int64_t posted_bytes_cap(at::Device device) { return 4 * owned_bytes_cap(device); }
+
 /// The narrowest dtype that holds the direction exactly.
 at::ScalarType direction_dtype(const SharedMatrix& matrix) {
   const Job& job = *matrix.job;
@@ -44,6 +47,19 @@ void append_buckets(Matrices matrices, std::vector<double>& loads, std::vector<B
   }
 }
 
+void plan_rounds(Bucket& bucket) {
+  const SharedMatrix& first = *bucket.matrices.front();
+  std::vector<int64_t> owned(first.ranks().size());
+  int64_t copies = 1;
+  for (const SharedMatrix* matrix : bucket.matrices) {
+    owned[matrix->owner] += matrix->whole.elements() * bytes_of(bucket.direction_dtype);
+    copies = std::max<int64_t>(copies, matrix->copies);
+  }
+  const int64_t fitting = posted_bytes_cap(first.job->options.device()) / std::ranges::max(owned);
+  bucket.copies_a_round = static_cast<int>(std::clamp<int64_t>(fitting, 1, copies));
+  bucket.rounds = static_cast<int>(kernels::ceil_div(copies, int64_t{bucket.copies_a_round}));
+}
+
 }  // namespace
 
 std::vector<Bucket> plan_buckets(const Matrices& matrices) {
@@ -56,8 +72,10 @@ std::vector<Bucket> plan_buckets(const Matrices& matrices) {
   for (Matrices& alike : partition(matrices, wire_key)) {
     append_buckets(std::move(alike), loads, buckets);
   }
-  for (Bucket& bucket : buckets)
+  for (Bucket& bucket : buckets) {
     std::ranges::stable_sort(bucket.matrices, {}, &SharedMatrix::owner);
+    plan_rounds(bucket);
+  }
   return buckets;
 }
 

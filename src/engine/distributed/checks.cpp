@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "engine/distributed/agreement.h"
-#include "engine/distributed/connections.h"
 #include "engine/distributed/shared.h"
 #include "engine/distributed/step.h"
+#include "engine/step.h"
 #include "engine/validate.h"
 
 namespace rankone::engine::distributed {
@@ -21,41 +21,62 @@ bool may_communicate(const Weight& weight, const Group& group) {
   return false;
 }
 
-/// Each process group that can compare the ranks at no wait for a device, and whether a step could
-/// use it, whichever gradients it has.
-std::vector<std::pair<Collectives*, bool>> process_groups_of(std::span<const Group> groups) {
-  std::vector<std::pair<Collectives*, bool>> found;
+struct Link {
+  Collectives* ranks;
+  at::Device device = at::kCPU;  ///< For a process group that takes no CPU tensors.
+  bool may_fail_midway = false;
+};
+
+std::vector<Link> links_of(std::span<const Group> groups) {
+  std::vector<Link> links;
   for (const Group& group : groups) {
     for (const Weight& weight : group.weights) {
       if (!weight.sharding) continue;
       Collectives* ranks = weight.sharding->ranks.get();
-      auto entry = std::ranges::find(found, ranks, &std::pair<Collectives*, bool>::first);
-      if (entry == found.end()) entry = found.insert(entry, {ranks, false});
-      try {
-        entry->second = entry->second || may_communicate(weight, group);
-      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a frozen weight may be odd.
-      }
+      auto link = std::ranges::find(links, ranks, &Link::ranks);
+      if (link == links.end()) link = links.insert(link, {ranks});
+      if (!weight.param.is_cpu()) link->device = weight.param.device();
+      link->may_fail_midway |= std::ranges::any_of(group.rules, may_throw);
     }
   }
-  std::erase_if(found, [](const auto& entry) { return !entry.first->takes_cpu_tensors(); });
-  return found;
+  return links;
 }
 
 std::vector<std::string> facts_of(std::span<const Group> groups, const Collectives& ranks,
                                   std::string outlook) {
   std::vector<std::string> facts{std::move(outlook)};
+  std::vector<std::string> gradients;
+  bool communicates = false;
   for (const Group& group : groups) {
-    const size_t earlier = facts.size();
+    const size_t earlier = gradients.size();
     for (const Weight& weight : group.weights) {
       if (!weight.sharding || weight.sharding->ranks.get() != &ranks) continue;
-      facts.push_back((weight.grad.defined() ? "a gradient for " : "no gradient for ") +
-                      weight.name);
+      gradients.push_back((weight.grad.defined() ? "a gradient for " : "no gradient for ") +
+                          weight.name);
+      try {
+        communicates = communicates || may_communicate(weight, group);
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a frozen weight may be odd.
+      }
     }
-    if (facts.size() == earlier) continue;
+    if (gradients.size() == earlier) continue;
     std::istringstream settings(group.description);
     for (std::string line; std::getline(settings, line);) facts.push_back(line);
   }
+  if (communicates) facts.insert(facts.end(), gradients.begin(), gradients.end());
   return facts;
+}
+
+/// Tells every process group of a failure, or else of what `facts` gives, and throws on either.
+template <class Facts>
+void tell_or_compare(std::span<const Link> links, FirstError& failure, const Facts& facts) {
+  for (const Link& link : links) {
+    failure.attempt([&] {
+      check_agreement_in_step(
+          *link.ranks, link.device,
+          failure.error ? std::vector{describe_error(failure.error)} : facts(*link.ranks));
+    });
+  }
+  if (failure.error) std::rethrow_exception(failure.error);
 }
 
 void check_backend(const Weight& weight, const Group& group) {
@@ -76,7 +97,7 @@ void check_sharding(const Weight& weight, const Group& group) {
                     weight.name, " must have shape ", at::IntArrayRef(expected),
                     ", but it has shape ", weight.param.sizes());
   // Only past two dimensions can a shard fail to be a rectangle.
-  for (size_t rule = 0; rule < group.rules.size() && sharding.sizes.size() > 2; ++rule) {
+  for (size_t rule = 0; rule < group.rules.size() && expected.size() > 2; ++rule) {
     shared_matrices({&weight}, group, rule);
   }
 }
@@ -90,46 +111,37 @@ void check_group(const Group& group) {
   }
 }
 
-void note_agreement(std::span<const Group> groups) {
-  for (const auto& [ranks, communicates] : process_groups_of(groups)) {
-    ranks->expects_a_check |= communicates;
-  }
-  open_connections(groups);
-}
-
 void check_step_together(std::span<const Group> groups, bool overflowed,
-                         std::exception_ptr failure) {
-  const auto attempt = [&](const auto& check) {
-    try {
-      check();
-    } catch (const std::exception&) {
-      if (!failure) failure = std::current_exception();
-    }
-  };
-  for (const Group& group : groups) {
-    for (const Weight& weight : group.weights) {
-      if (weight.sharding) weight.sharding->ranks->counts = {};
-    }
-    if (failure) continue;
-    attempt([&] {
+                         const std::exception_ptr& refusal, c10::function_ref<void()> prepare) {
+  const std::vector<Link> links = links_of(groups);
+  for (const Link& link : links) link.ranks->counts = {};
+  FirstError failure(/*is_kept=*/true);
+  failure.attempt([&] {
+    if (refusal) std::rethrow_exception(refusal);
+    for (const Group& group : groups) {
       check_step(group);
       for (const Weight& weight : group.weights) {
         if (!weight.grad.defined()) continue;
         check_sharding(weight, group);
         check_backend(weight, group);
       }
-    });
-  }
-  for (const auto& entry : process_groups_of(groups)) {
-    Collectives& ranks = *entry.first;
-    if (!entry.second && !ranks.expects_a_check) continue;
-    const std::string outlook = failure      ? describe_error(failure)
-                                : overflowed ? "gradients that overflowed"
-                                             : "a step to take";
-    attempt([&] { check_agreement_in_step(ranks, at::kCPU, facts_of(groups, ranks, outlook)); });
-    if (!failure) ranks.expects_a_check = entry.second;
-  }
-  if (failure) std::rethrow_exception(failure);
+    }
+    prepare();
+  });
+  tell_or_compare(links, failure, [&](const Collectives& ranks) {
+    return facts_of(groups, ranks, overflowed ? "gradients that overflowed" : "a step to take");
+  });
+}
+
+bool may_fail_midway(std::span<const Group> groups) {
+  return std::ranges::any_of(links_of(groups), &Link::may_fail_midway);
+}
+
+void raise_together(std::span<const Group> groups, FirstError& failure) {
+  std::vector<Link> links = links_of(groups);
+  std::erase_if(links, [](const Link& link) { return !link.may_fail_midway; });
+  tell_or_compare(links, failure,
+                  [](const Collectives&) { return std::vector<std::string>{"no error"}; });
 }
 
 }  // namespace rankone::engine::distributed

@@ -27,10 +27,11 @@ class GroupCollectives final : public Collectives {
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
-  bool takes_cpu_tensors() const override { return has_cpu_backend(*group_()); }
+  bool takes_cpu_tensors() const override { return on_host || has_cpu_backend(*group_()); }
 
   at::Tensor all_gather(at::Tensor values) override {
     count(values.numel() * (size_ - 1), values);
+    if (on_host && values.is_cpu()) return on_host->all_gather(values);
     at::Tensor all = at::empty({size_ * values.numel()}, values.options());
     const auto group = group_();
     if constexpr (requires { group->all_gather_single(all, values); }) {
@@ -44,6 +45,9 @@ class GroupCollectives final : public Collectives {
   Wait all_to_all(at::Tensor sent, std::vector<int64_t> sent_sizes, at::Tensor received,
                   std::vector<int64_t> received_sizes) override {
     count(sent.numel() - sent_sizes[rank_], sent);
+    if (on_host && sent.is_cpu()) {
+      return on_host->all_to_all(sent, sent_sizes, received, received_sizes);
+    }
     const auto group = group_();
     c10::intrusive_ptr<c10d::Work> work;
     if constexpr (requires { group->all_to_all_single(sent, sent, sent_sizes, sent_sizes); }) {

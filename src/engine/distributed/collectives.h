@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 namespace c10d {
@@ -35,8 +36,9 @@ class Collectives {
                           std::vector<int64_t> received_sizes) = 0;
 
   StepCounts counts;  ///< Since the last step began.
-  /// Whether a step could communicate under the settings that the ranks last agreed on.
-  bool expects_a_check = false;
+  /// If set, a group of the same ranks that carries the CPU tensors which this one cannot.
+  std::shared_ptr<Collectives> on_host;
+  std::unordered_set<int64_t> compared;  ///< The weights whose copies were found equal, by index.
   /// Whether open_connections has run that collective.
   bool is_open_to_gather = false;
   bool is_open_to_exchange = false;

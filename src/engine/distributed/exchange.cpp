@@ -1,6 +1,7 @@
 #include "engine/distributed/exchange.h"
 
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <deque>
@@ -48,14 +49,20 @@ at::Tensor rectangle(const at::Tensor& whole, const Shard& shard) {
 
 /// Of a shard's copies, the owner is sent the one in its own replica, which is the nearest.
 bool is_source(const Shard& shard, const SharedMatrix& matrix) {
-  return shard.copy == matrix.shard_of(matrix.owner)->copy;
+  return shard.copy == matrix.copy_on(matrix.owner);
+}
+
+int64_t held_elements(const SharedMatrix& matrix) {
+  int64_t elements = 0;
+  for (const Matrix& local : matrix.locals) elements += local.elements();
+  return elements;
 }
 
 /// Runs a stage on this rank's shards, whose values lie in `packed` one after another.
 void run_over(const Matrices& matrices, void (Path::*stage)(Batch, const at::Tensor&),
               const at::Tensor& packed) {
   int64_t first = 0;
-  for_each_batch(matrices, local_of, [&](Path& path, Batch batch) {
+  for_each_batch(locals_of(matrices), [&](Path& path, Batch batch) {
     const int64_t count = std::ssize(batch) * batch[0].elements();
     (path.*stage)(batch,
                   packed.narrow(0, first, count).view({-1, batch[0].rows, batch[0].columns}));
@@ -78,10 +85,9 @@ class BucketStep {
     Matrices sent;
     Matrices kept;
     for (SharedMatrix* matrix : held()) {
-      const Shard& mine = *matrix->shard_of(self);
-      const bool is_sent = is_source(mine, *matrix);
+      const bool is_sent = matrix->copy_on(self) == matrix->copy_on(matrix->owner);
       (is_sent ? sent : kept).push_back(matrix);
-      if (is_sent) outbox.reserve(matrix->owner, mine.elements());
+      if (is_sent) outbox.reserve(matrix->owner, held_elements(*matrix));
     }
     for (const SharedMatrix* matrix : owned()) {
       for (const Shard& shard : matrix->shards) {
@@ -98,48 +104,74 @@ class BucketStep {
       inbox_.open(outbox.buffer());
     }
     // Every copy keeps its momentum.
-    for_each_batch(kept, local_of, [&](Path& path, Batch batch) {
+    for_each_batch(locals_of(kept), [&](Path& path, Batch batch) {
       path.look_ahead(batch,
                       at::empty({std::ssize(batch), batch[0].rows, batch[0].columns}, options_));
     });
   }
 
-  void send_directions() {
+  void send_directions(FirstError& failure) {
     const c10::DeviceGuard guard(options_.device());
-    const Matrices mine = owned();
-    Mailbox outbox(ranks_.size());
-    for (const SharedMatrix* matrix : mine) {
-      for (const Shard& shard : matrix->shards) {
-        outbox.reserve(shard.rank, shard.elements());
-      }
-    }
-    const at::TensorOptions wire = options_.dtype(bucket_.direction_dtype);
-    outbox.open(at::empty({outbox.elements()}, wire));
+    Mailbox outbox = outbox_of_round();
     finish();
-    direct(mine, outbox);
-    inbox_ = Mailbox(ranks_.size());
-    for (const SharedMatrix* matrix : held()) {
-      inbox_.reserve(matrix->owner, matrix->local.value().elements());
-    }
-    inbox_.open(at::empty({inbox_.elements()}, wire));
-    start(outbox);
+    direct(outbox, failure);
+    start_round(outbox);
   }
 
   void apply_directions() {
     const c10::DeviceGuard guard(options_.device());
-    finish();
-    run_over(held(), &Path::apply, inbox_.buffer());
+    while (true) {
+      finish();
+      run_over(served(), &Path::apply, inbox_.buffer());
+      inbox_ = Mailbox(ranks_.size());
+      if (++round_ == bucket_.rounds) return;
+      Mailbox outbox = outbox_of_round();
+      post(owned(), directions_, outbox);
+      start_round(outbox);
+    }
   }
 
  private:
-  Matrices held() const {
-    return select(bucket_.matrices,
-                  [](const SharedMatrix& matrix) { return matrix.local.has_value(); });
-  }
+  Matrices held() const { return select(bucket_.matrices, &SharedMatrix::is_held); }
 
   Matrices owned() const {
     return select(bucket_.matrices,
                   [&](const SharedMatrix& matrix) { return matrix.owner == ranks_.rank(); });
+  }
+
+  /// Each owner begins with its own copy, so that every rank has as much to receive in a round.
+  bool is_in_round(const SharedMatrix& matrix, int copy) const {
+    const int later = (copy - matrix.copy_on(matrix.owner) + matrix.copies) % matrix.copies;
+    return later / bucket_.copies_a_round == round_;
+  }
+
+  /// The matrices whose directions reach this rank in this round.
+  Matrices served() const {
+    return select(held(), [&](const SharedMatrix& matrix) {
+      return is_in_round(matrix, matrix.copy_on(ranks_.rank()));
+    });
+  }
+
+  at::TensorOptions wire() const { return options_.dtype(bucket_.direction_dtype); }
+
+  Mailbox outbox_of_round() const {
+    Mailbox outbox(ranks_.size());
+    for (const SharedMatrix* matrix : owned()) {
+      for (const Shard& shard : matrix->shards) {
+        if (is_in_round(*matrix, shard.copy)) outbox.reserve(shard.rank, shard.elements());
+      }
+    }
+    outbox.open(at::empty({outbox.elements()}, wire()));
+    return outbox;
+  }
+
+  void start_round(const Mailbox& outbox) {
+    inbox_ = Mailbox(ranks_.size());
+    for (const SharedMatrix* matrix : served()) {
+      inbox_.reserve(matrix->owner, held_elements(*matrix));
+    }
+    inbox_.open(at::empty({inbox_.elements()}, wire()));
+    start(outbox);
   }
 
   void start(const Mailbox& outbox) {
@@ -153,7 +185,9 @@ class BucketStep {
   }
 
   at::Tensor assemble(const SharedMatrix& matrix) {
-    if (!matrix.is_cut()) return inbox_.next(*matrix.shard_of(matrix.owner));
+    if (!matrix.is_cut()) {
+      return inbox_.next(*std::ranges::find(matrix.shards, matrix.owner, &Shard::rank));
+    }
     const at::Tensor whole = at::empty({matrix.whole.rows, matrix.whole.columns}, options_);
     std::vector<at::Tensor> targets;
     std::vector<at::Tensor> received;
@@ -166,37 +200,56 @@ class BucketStep {
     return whole;
   }
 
-  /// Finds the directions of the matrices that this rank owns, and posts each rank its shards.
-  void direct(const Matrices& mine, Mailbox& outbox) {
+  /// Finds the directions of the matrices that this rank owns, and posts them for the first round.
+  void direct(Mailbox& outbox, FirstError& failure) {
+    const Matrices mine = owned();
     auto next = mine.begin();
-    const auto whole_of = [](const SharedMatrix& matrix) { return matrix.whole; };
-    for_each_batch(mine, whole_of, [&](Path& path, Batch batch) {
+    for_each_batch(wholes_of(mine), [&](Path& path, Batch batch) {
+      const std::span matrices(next, batch.size());
+      next += std::ssize(batch);
       std::vector<at::Tensor> look_aheads;
-      for (const SharedMatrix* matrix : std::span(next, batch.size()))
-        look_aheads.push_back(assemble(*matrix));
-      std::vector<at::Tensor> targets;
-      std::vector<at::Tensor> rectangles;
-      for (const at::Tensor& direction : path.directions(batch, look_aheads).unbind()) {
-        for (const Shard& shard : (*next++)->shards) {
-          targets.push_back(outbox.next(shard));
-          rectangles.push_back(rectangle(direction, shard));
-        }
+      for (const SharedMatrix* matrix : matrices) look_aheads.push_back(assemble(*matrix));
+      at::Tensor found;
+      failure.attempt([&] { found = path.directions(batch, look_aheads); });
+      if (!found.defined()) {
+        found = at::zeros({std::ssize(batch), batch[0].rows, batch[0].columns}, wire());
       }
-      at::_foreach_copy_(targets, rectangles);
+      post(matrices, found.unbind(), outbox);
+      if (bucket_.rounds == 1) return;
+      for (const at::Tensor& kept : found.to(wire(), false, /*copy=*/true).unbind()) {
+        directions_.push_back(kept);
+      }
     });
+  }
+
+  void post(std::span<SharedMatrix* const> matrices, at::TensorList directions,
+            Mailbox& outbox) const {
+    std::vector<at::Tensor> targets;
+    std::vector<at::Tensor> rectangles;
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      for (const Shard& shard : matrices[i]->shards) {
+        if (!is_in_round(*matrices[i], shard.copy)) continue;
+        targets.push_back(outbox.next(shard));
+        rectangles.push_back(rectangle(directions[i], shard));
+      }
+    }
+    if (!targets.empty()) at::_foreach_copy_(targets, rectangles);
   }
 
   const Bucket& bucket_;
   Collectives& ranks_;
   at::TensorOptions options_;
   Mailbox inbox_{ranks_.size()};
+  int round_ = 0;
+  std::vector<at::Tensor> directions_;  ///< Of the owned matrices, if there are later rounds.
   at::Tensor in_flight_;
   Collectives::Wait wait_;
 };
 
 }  // namespace
 
-void exchange(const std::vector<Bucket>& buckets, c10::function_ref<void()> other_work) {
+void exchange(const std::vector<Bucket>& buckets, c10::function_ref<void()> other_work,
+              FirstError& failure) {
   // The oldest has directions on their way back, and the newest look-aheads on their way out.
   std::deque<BucketStep> under_way;
   under_way.emplace_back(buckets.front()).send_look_aheads();
@@ -206,7 +259,7 @@ void exchange(const std::vector<Bucket>& buckets, c10::function_ref<void()> othe
     if (position + 1 < buckets.size()) {
       under_way.emplace_back(buckets[position + 1]).send_look_aheads();
     }
-    current.send_directions();
+    current.send_directions(failure);
     if (position > 0) {
       under_way.front().apply_directions();
       under_way.pop_front();

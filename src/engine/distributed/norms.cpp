@@ -38,27 +38,34 @@ at::Tensor goal_roots(const Matrices& matrices, Measured what, double NormGoal::
   return linalg::numbers_on(roots, job.options);
 }
 
-/// The root of the norm of this rank's shard of each matrix. Only the first copy of a shard counts.
+/// The root of the norm of what this rank holds of each matrix. Only a shard's first copy counts.
 at::Tensor local_roots(const Matrices& matrices, Measured what) {
   const int self = matrices.front()->ranks().rank();
-  const Matrices counted = select(matrices, [self](const SharedMatrix& matrix) {
-    return matrix.local && matrix.shard_of(self)->copy == 0;
+  std::vector<Part> parts = locals_of(select(matrices, [self](const SharedMatrix& matrix) {
+    return matrix.is_held() && matrix.copy_on(self) == 0;
+  }));
+  std::ranges::stable_sort(parts, {}, [](const Part& part) {
+    return std::pair(reinterpret_cast<uintptr_t>(part.of->job), part.matrix.shape());
   });
-  std::unordered_map<const SharedMatrix*, at::Tensor> found;
-  const auto batch_key = [](const SharedMatrix& matrix) {
-    return std::pair(matrix.job, matrix.local.value().shape());
-  };
-  for (const Matrices& alike : partition(counted, batch_key)) {
-    auto matrix = alike.begin();
-    for_each_batch(alike, local_of, [&](Path& path, Batch batch) {
-      for (const at::Tensor& root : path.norm_roots(batch, what).split(1)) found[*matrix++] = root;
-    });
-  }
+  std::unordered_map<const SharedMatrix*, std::vector<at::Tensor>> found;
+  size_t most = 1;
+  auto part = parts.begin();
+  for_each_batch(parts, [&](Path& path, Batch batch) {
+    for (const at::Tensor& root : path.norm_roots(batch, what).split(1)) {
+      std::vector<at::Tensor>& own = found[part++->of];
+      own.push_back(root);
+      most = std::max(most, own.size());
+    }
+  });
   const at::Tensor zero = at::zeros({1}, matrices.front()->job->options);
   std::vector<at::Tensor> roots;
-  for (const SharedMatrix* matrix : matrices)
-    roots.push_back(found.emplace(matrix, zero).first->second);
-  return at::cat(roots);
+  for (const SharedMatrix* matrix : matrices) {
+    std::vector<at::Tensor>& own = found[matrix];
+    own.resize(most, zero);
+    roots.insert(roots.end(), own.begin(), own.end());
+  }
+  const at::Tensor all = at::cat(roots);
+  return most == 1 ? all : linalg::joined_norm_roots(all.view({std::ssize(matrices), -1}).t());
 }
 
 // A norm, and so a factor, may be out of float32's range, and not every device has float64. So all

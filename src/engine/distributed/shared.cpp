@@ -19,11 +19,11 @@ struct Reading {
 
 /// A rank's box, read as matrices.
 struct Region {
+  int rank;
+  int copy;
   Range matrices;
   Range rows;
   Range columns;
-
-  auto operator<=>(const Region&) const = default;
 };
 
 Reading reading_of(const Weight& weight, const Group& group, const Rule& rule) {
@@ -32,7 +32,7 @@ Reading reading_of(const Weight& weight, const Group& group, const Rule& rule) {
     return {sizes.size() - 2, sizes.size() - 1};
   }
   size_t columns = std::min<size_t>(1, sizes.size());
-  if (rule.is_entrywise() && group.split.empty()) {
+  if (rule.is_entrywise() && group.split.empty() && !weight.sharding->is_flat) {
     // Any reading gives the same step, so take the one in which the shards are rectangles.
     for (const Box& box : weight.sharding->boxes) {
       for (size_t dim = columns + 1; dim < sizes.size(); ++dim) {
@@ -57,28 +57,37 @@ Range flattened(const Weight& weight, const Box& box, size_t begin, size_t end) 
   return range;
 }
 
-std::vector<Region> regions_of(const Weight& weight, Reading reading) {
-  const auto region_of = [&](const Box& box) {
-    return Region{flattened(weight, box, 0, reading.rows),
-                  flattened(weight, box, reading.rows, reading.columns),
-                  flattened(weight, box, reading.columns, box.size())};
-  };
-  std::vector<Region> regions;
-  for (const Box& box : weight.sharding->boxes) regions.push_back(region_of(box));
-  if (weight.sharding->is_replicated()) {
-    Box all;
-    for (const int64_t size : weight.param.sizes()) all.push_back({0, size});
-    regions.assign(weight.sharding->ranks->size(), region_of(all));
+/// A range of a flattened weight is the end of a row, whole rows, and the start of a row. They are
+/// numbered through all of its matrices, as if those were one.
+void append_rectangles(Region region, Range range, int64_t columns, std::vector<Region>& regions) {
+  for (int64_t first = range.first, end = first + range.count; first < end;) {
+    const int64_t column = first % columns;
+    const int64_t width = std::min(columns - column, end - first);
+    region.rows = {first / columns, width == columns ? (end - first) / columns : 1};
+    region.columns = {column, width};
+    regions.push_back(region);
+    first += region.rows.count * width;
   }
-  return regions;
 }
 
-std::vector<int> copy_numbers(const std::vector<Region>& regions) {
-  std::map<Region, int> seen;
-  std::vector<int> numbers;
-  numbers.reserve(regions.size());
-  for (const Region& region : regions) numbers.push_back(seen[region]++);
-  return numbers;
+std::vector<Region> regions_of(const Weight& weight, Reading reading, int64_t columns) {
+  const Sharding& sharding = *weight.sharding;
+  Box all;
+  for (const int64_t size : weight.whole_sizes()) all.push_back({0, size});
+  std::map<Box, int> seen;
+  std::vector<Region> regions;
+  for (int rank = 0; rank < sharding.ranks->size(); ++rank) {
+    const Box& box = sharding.is_replicated() ? all : sharding.boxes[rank];
+    const int copy = seen[box]++;
+    if (sharding.is_flat) {
+      append_rectangles({rank, copy, {0, 1}}, box.front(), columns, regions);
+      continue;
+    }
+    regions.push_back({rank, copy, flattened(weight, box, 0, reading.rows),
+                       flattened(weight, box, reading.rows, reading.columns),
+                       flattened(weight, box, reading.columns, box.size())});
+  }
+  return regions;
 }
 
 /// What `held` has of `wanted`, counted from the start of `wanted`.
@@ -94,11 +103,15 @@ Matrix local_matrix(const Matrix& whole, const Shard& shard, const Region& held,
   Matrix local = whole;
   local.rows = shard.rows.count;
   local.columns = shard.columns.count;
-  local.pitch = held.columns.count;
-  const int64_t held_row =
-      ((matrix - held.matrices.first) * held.rows.count) + row - held.rows.first;
-  local.offset = (held_row * local.pitch) + column - held.columns.first;
   const int64_t place = whole.offset + (shard.rows.first * whole.pitch) + shard.columns.first;
+  if (const Sharding& sharding = *whole.arrays->weight->sharding; sharding.is_flat) {
+    local.offset = place - sharding.boxes[shard.rank].front().first;
+  } else {
+    local.pitch = held.columns.count;
+    const int64_t held_row =
+        ((matrix - held.matrices.first) * held.rows.count) + row - held.rows.first;
+    local.offset = (held_row * local.pitch) + column - held.columns.first;
+  }
   local.place_shift = place - local.offset;
   local.place_skip = whole.pitch - local.pitch;
   return local;
@@ -112,9 +125,8 @@ double newton_schulz_flops(double short_side, double long_side, double steps) {
 
 }  // namespace
 
-const Shard* SharedMatrix::shard_of(int rank) const {
-  const auto found = std::ranges::lower_bound(shards, rank, {}, &Shard::rank);
-  return found != shards.end() && found->rank == rank ? &*found : nullptr;
+int SharedMatrix::copy_on(int rank) const {
+  return std::ranges::lower_bound(shards, rank, {}, &Shard::rank)->copy;
 }
 
 bool is_matrix_rule(const Rule& rule) {
@@ -135,25 +147,25 @@ std::vector<SharedMatrix> shared_matrices(const Arrays& arrays, const Group& gro
       c10::multiply_integers(sizes.slice(0, reading.rows)),
       c10::multiply_integers(sizes.slice(reading.rows, reading.columns - reading.rows)),
       c10::multiply_integers(sizes.slice(reading.columns))};
-  const std::vector<Region> regions = regions_of(weight, reading);
-  const std::vector<int> copies = copy_numbers(regions);
+  const std::vector<Region> regions = regions_of(weight, reading, stacking.columns);
+  const int64_t rows = stacking.rows * (weight.sharding->is_flat ? stacking.count : 1);
   const int self = weight.sharding->ranks->rank();
 
   std::vector<SharedMatrix> matrices;
   for (const Matrix& whole : matrices_of(&arrays, group, rule, stacking, traits.blocks)) {
     SharedMatrix& matrix = matrices.emplace_back(SharedMatrix{.whole = whole});
-    const int64_t number = whole.offset / (stacking.rows * stacking.columns);
-    const int64_t row = whole.offset / stacking.columns % stacking.rows;
+    const int64_t number = whole.offset / (rows * stacking.columns);
+    const int64_t row = whole.offset / stacking.columns % rows;
     const int64_t column = whole.offset % stacking.columns;
-    for (int rank = 0; rank < std::ssize(regions); ++rank) {
-      const Region& region = regions[rank];
-      const Shard shard{rank, copies[rank], overlap({row, whole.rows}, region.rows),
+    for (const Region& region : regions) {
+      const Shard shard{region.rank, region.copy, overlap({row, whole.rows}, region.rows),
                         overlap({column, whole.columns}, region.columns)};
       if (shard.elements() == 0 || overlap({number, 1}, region.matrices).count == 0) continue;
       matrix.shards.push_back(shard);
-      if (rank == self) {
-        matrix.local = local_matrix(whole, shard, region, number, row + shard.rows.first,
-                                    column + shard.columns.first);
+      matrix.copies = std::max(matrix.copies, shard.copy + 1);
+      if (shard.rank == self) {
+        matrix.locals.push_back(local_matrix(whole, shard, region, number, row + shard.rows.first,
+                                             column + shard.columns.first));
       }
     }
     TORCH_CHECK_VALUE(!matrix.shards.empty(), "split ", at::IntArrayRef(group.split),

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "engine/distributed/collectives.h"
@@ -9,7 +8,8 @@
 // Finds which ranks hold what of each matrix. All ranks find the same, without a word exchanged.
 namespace rankone::engine::distributed {
 
-/// The rectangle of a stored matrix that one rank holds.
+/// A rectangle of a stored matrix that one rank holds. A range of a flattened weight is up to
+/// three.
 struct Shard {
   int rank;
   int copy;  ///< How many lower ranks hold the same one.
@@ -22,8 +22,9 @@ struct Shard {
 /// A matrix that several ranks hold, in shards or in copies.
 struct SharedMatrix {
   Matrix whole;                  ///< Within the whole tensor, which no rank need hold.
-  std::vector<Shard> shards;     ///< None is empty.
-  std::optional<Matrix> local;   ///< This rank's shard, within its tensors.
+  std::vector<Shard> shards;     ///< In the order of their ranks. None is empty.
+  std::vector<Matrix> locals;    ///< This rank's shards, within its tensors.
+  int copies = 1;                ///< Of each shard.
   bool needs_clip_norm = false;  ///< A norm over several ranks, of the gradient.
   bool needs_step_norm = false;  ///< The same, of the look-ahead.
   bool needs_owner = false;      ///< One rank computes its direction for the others.
@@ -36,7 +37,9 @@ struct SharedMatrix {
   Collectives& ranks() const { return *weight().sharding->ranks; }
   bool is_cut() const { return shards.front().elements() < whole.elements(); }
   bool communicates() const { return needs_clip_norm || needs_step_norm || needs_owner; }
-  const Shard* shard_of(int rank) const;
+  bool is_held() const { return !locals.empty(); }
+  /// Which copy that rank holds. It must hold some of the matrix.
+  int copy_on(int rank) const;
 };
 
 /// Whether a direction costs more than sending it: true of all but a sign, a scaling and Adam.

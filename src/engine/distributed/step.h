@@ -11,11 +11,6 @@ namespace rankone::engine::distributed {
 /// engine::check_group, and that each weight is a shard that the group's rules can work on.
 void check_group(const Group& group);
 
-/// A collective, for when the ranks have agreed on these groups. If their steps communicate, it
-/// opens the connections, and each rank then joins the next step's check, whatever has become of
-/// its own settings.
-void note_agreement(std::span<const Group> groups);
-
 /// One optimizer step. Every group is checked before anything changes. With shardings, it is a
 /// collective. `refusal` is an error in this rank's settings, to tell the others of and then throw.
 void step(std::span<Group> groups, const LossScale& loss_scale = {},

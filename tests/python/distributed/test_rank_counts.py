@@ -96,9 +96,9 @@ EXPERTS = [((6, 8, 4), {"layout": "stack"})]
         (4, "hybrid", "SNSU", SHAPES, {}, len(SHAPES)),
     ],
 )
-def test_steps_that_need_no_communication(world, ranks, layout, name, weights, settings, matrices):
+def test_steps_that_send_only_their_digest(world, ranks, layout, name, weights, settings, matrices):
     for counts in world(ranks).run(counts_of, name, layout, weights, settings):
-        assert counts[:3] == (0, 0, matrices)
+        assert counts[:3] == (check_bytes(ranks), 1, matrices)
 
 
 def test_snsu_moves_only_the_blocks_that_shards_cut(world):

@@ -39,7 +39,7 @@ def check_one_rank(name, layout, weights, tolerance, **settings):
     alone, shared = (start(name, each, weights, **settings).step() for each in ("alone", layout))
     assert_same_updates(shared.updates(), alone.updates(), tolerance)
     counts = shared.optimizer.step_counts()
-    assert (counts.collectives > 0) == (name not in ("Lion", "NormalizedSGD"))
+    assert (counts.collectives > 1) == (name not in ("Lion", "NormalizedSGD"))
     return counts
 
 
@@ -71,17 +71,11 @@ def check_shards(name, dim, device, fused):
 
 
 @pytest.fixture
-def one_of_many(on_stand_in):
-    """Rank 1 of 64, whose collectives move nothing, on a device without float64."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", rank=1, world_size=64, store=FakeStore())
-    try:
-        with stand_in_device.without_float64():
-            yield
-    finally:
-        dist.destroy_process_group()
-        mesh_of.cache_clear()
+def one_of_many(on_stand_in, fake_world):
+    """Rank 1 of 64, on a device without float64."""
+    fake_world(64)
+    with stand_in_device.without_float64():
+        yield
 
 
 @pytest.mark.parametrize("name", [*OWN_RULE, "NorMuon"])
@@ -93,11 +87,13 @@ def test_one_rank_of_many_never_waits_and_needs_no_float64(
     run = start(name, layout, weights, device=device, fused=fused)
     for param in run.params:
         param.grad = torch.ones_like(param)
+    if layout == "ddp":
+        run.optimizer.step()  # The first compares the ranks' copies, which has to read them.
     with synchronization_is_an_error(device):
         run.optimizer.step()
         run.optimizer.step()
     is_local = name == "Lion" or (name, layout) == ("NormalizedSGD", "ddp")
-    assert (run.optimizer.step_counts().collectives > 0) != is_local
+    assert (run.optimizer.step_counts().collectives > 1) != is_local
 
 
 class CollectivesOn(TorchDispatchMode):

@@ -13,14 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import rankone
 from optim_cases import assert_equal, randn, weight
-from rank_cases import mesh_of, start, take_steps, whole
-
-
-def error_of(function, *arguments):
-    with pytest.raises((ValueError, TypeError)) as caught:
-        function(*arguments)
-    dist.barrier()
-    return str(caught.value)
+from rank_cases import error_of, mesh_of, start, take_steps, whole
 
 
 def set_up_last_rank_apart(layout, weights, settings):
@@ -235,15 +228,6 @@ def test_a_setting_that_changes_on_one_rank_raises_on_all(
 def test_a_refusal_at_set_up_raises_on_all(world, layout, settings, words):
     for message in world(2).run(error_of, set_up_last_rank_apart, layout, None, settings):
         assert words in message
-
-
-def set_up_without_a_cpu_backend():
-    rankone.Muon([weight((4, 4))], process_group=dist.new_group(backend="cuda:gloo"))
-
-
-def test_cpu_weights_need_a_cpu_backend(world):
-    for message in world(2).run(error_of, set_up_without_a_cpu_backend):
-        assert "no backend for CPU tensors" in message
 
 
 def test_the_monitors_health_figures_are_those_of_whole_weights(world):

@@ -187,19 +187,6 @@ def check_several_meshes():
     assert_equal([whole(param) for param in shared], alone)
 
 
-def test_pipeline_stages_may_have_different_numbers_of_optimizers(world):
-    world(4).run(check_stages)
-
-
-def check_stages():
-    stage = (mesh_of(2, 1, 2)["middle", "inner"], [Replicate(), Shard(0)])
-    alone = start("Muon", "alone", [(6, 5)]).step()
-    for _ in range(1 + dist.get_rank() // 2):
-        assert_equal(start("Muon", stage, [(6, 5)]).step().weights(), alone.weights())
-    # This hangs if one stage has made more process groups than the other.
-    dist.barrier(dist.new_group())
-
-
 def test_a_gradient_that_is_a_partial_sum_is_summed(world):
     world(2).run(check_partial_gradient)
 

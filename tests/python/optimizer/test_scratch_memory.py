@@ -4,26 +4,10 @@ import itertools
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from optim_cases import build_on_own_rule, every_optimizer, randn, takes
+from optim_cases import build_on_own_rule, every_optimizer, peak_bytes, randn, takes
 
 SCRATCH_CAP = 256 * 2**20
-
-
-def peak_bytes(step, device):
-    """The most that `step` held at once, beyond the state that it created."""
-    module = torch.get_device_module(device)
-    if hasattr(module, "max_memory_allocated"):
-        module.reset_peak_memory_stats(device)
-        step()
-        return module.max_memory_allocated(device) - module.memory_allocated(device)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        step()
-    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    held = list(itertools.accumulate(event.nbytes() for event in events))
-    return max(held) - held[-1]
 
 
 @pytest.mark.large

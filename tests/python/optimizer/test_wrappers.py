@@ -105,7 +105,7 @@ def test_flattened_matrices_are_refused(name, in_place):
         flatten(optimizer.param_groups[0])
     set_grads(model.parameters(), 0)
     before = clones(model.parameters())
-    with pytest.raises(ValueError, match=r"flat vector, as DeepSpeed's ZeRO and FSDP1"):
+    with pytest.raises(ValueError, match=r"flat vector, in a way that rankone does not know"):
         optimizer.step()
     assert_equal(list(model.parameters()), before)
     assert not optimizer.state

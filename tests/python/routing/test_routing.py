@@ -243,7 +243,7 @@ def test_a_bare_model_warns(name):
 
 @routing_optimizers
 def test_flattened_weights_warn(name):
-    with pytest.warns(UserWarning, match="no hidden weight matrix.*Pass the module.*FSDP1"):
+    with pytest.warns(UserWarning, match="no hidden weight matrix.*Pass the module"):
         build(name, [("_flat_param", weight((64,)))])
 
 
