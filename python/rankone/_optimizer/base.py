@@ -7,11 +7,10 @@ from typing import Any, ClassVar, TypedDict, TypeVar, overload
 
 import torch
 
-from rankone._binary import _C
 from rankone._checkpoint import flattened, format_2, other_libraries, version_1
-from rankone._distributed import deepspeed, shards, zero_redundancy
+from rankone._distributed import deepspeed, shards
 from rankone._distributed.ranks import Ranks, StepCounts
-from rankone._optimizer import groups, routing
+from rankone._optimizer import groups, routing, zero_redundancy
 from rankone._optimizer.engine import Weights
 from rankone._optimizer.groups import ORIGIN, Group
 from rankone._optimizer.loop_watch import LoopWatch
@@ -131,7 +130,9 @@ class Optimizer(torch.optim.Optimizer):
             given = [groups.read_given(group, self._name) for group in dicts]
             self._meet([param for each in given for param in each.names])
             self._refuse(unknown)
-            routed, elsewhere = self._route(given)
+            routed, elsewhere = zero_redundancy.route(
+                given, self._name, self, self._routes.first_stream
+            )
             routes = self._routes.extended(routed.groups, routed.routes)
             routes.elsewhere = routes.elsewhere | dict(enumerate(elsewhere, first))
             weights = Weights(self._name, self.param_groups + routed.groups, routes, self._ranks)
@@ -152,26 +153,6 @@ class Optimizer(torch.optim.Optimizer):
                 group = own
             self.param_groups.append(groups.live(group))
         return routed.warnings
-
-    def _route(self, given: Sequence[groups.Given]) -> tuple[groups.Routed, list[list[_C.Route]]]:
-        """ZeroRedundancyOptimizer's share for a rank is routed as a part of its whole groups."""
-        first, dealer = len(self.param_groups), zero_redundancy.dealer()
-        wholes = dealer and groups.wholes_of(given, dealer.param_groups[first:], self._name)
-        earlier = (dealer if wholes else self).param_groups[:first]
-        stream = self._routes.first_stream + sum(len(group["params"]) for group in earlier)
-        routed = groups.route(
-            wholes or given, self._name, self.defaults, self.param_groups, stream if first else None
-        )
-        if wholes and not first:
-            dealer.register_load_state_dict_post_hook(self._check_written_state)
-        return groups.share_of(routed, given) if wholes else (routed, [])
-
-    def _check_written_state(self, _dealer: object) -> None:
-        """ZeroRedundancyOptimizer loads by writing to `state`, with the counts left on the host."""
-        written = torch.optim.Optimizer.state_dict(self)
-        for group in written["param_groups"]:
-            group.pop("potential", None)  # A checkpoint has its name, and this is the thing itself.
-        self.load_state_dict(written)
 
     def _meet(self, params: Sequence[torch.Tensor]) -> None:
         self._ranks.meet(params, needs_shapes=TABLE[self._name].needs_shapes)
@@ -194,7 +175,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._routes.fit(present):
             if not self._unflattened and self._follow_deepspeed():
                 return self._weights()
-            self._follow_edits(present)
+            self._routes.follow_edits(present, self)
         return Weights(self._name, present, self._routes, self._ranks)
 
     def _follow_deepspeed(self) -> bool:
@@ -208,32 +189,9 @@ class Optimizer(torch.optim.Optimizer):
             self._ranks.add_flat(layout.shards)
         else:  # Each copy takes its weight's route.
             pairs = zip(every, layout.weights, strict=True)
-            self._follow_edits([group | {"params": own} for group, own in pairs])
+            self._routes.follow_edits([group | {"params": own} for group, own in pairs], self)
             self._routes.take(self.param_groups, self._routes.of_groups)
         return True
-
-    def _follow_edits(self, present: Sequence[Group]) -> None:
-        """Trainers swap weights and add groups directly, and lazy layers get their shapes."""
-        routes = self._routes.after_edits(present)
-        if self._routes.has_new_shapes():  # They may show that a layer was not the last after all.
-            for group, kept in zip(present, routes, strict=True):
-                pairs = zip(group["params"], kept, strict=True)
-                kept[:] = [route if self.state.get(param) else None for param, route in pairs]
-        if any(None in kept for kept in routes) or not all(ORIGIN in group for group in present):
-            given = [groups.read_given(group, self._name) for group in present]
-            routed = groups.route(
-                given, self._name, self.defaults, present, self._routes.first_stream
-            )
-            for group, filled, kept, fresh in zip(
-                present, routed.groups, routes, routed.routes, strict=True
-            ):
-                of_weight = dict(zip(filled["params"], fresh, strict=True))
-                kept[:] = [
-                    route or of_weight[p] for p, route in zip(group["params"], kept, strict=True)
-                ]
-                if ORIGIN not in group:
-                    group.update(filled | {"params": group["params"]})
-        self._routes.take(present, routes)
 
     def routing(self) -> routing.Routing:
         """Report which rule each parameter got, and why.

@@ -173,28 +173,6 @@ def route(
     return routed
 
 
-def wholes_of(shares: Sequence[Given], groups: Sequence[Group], optimizer: str) -> list[Given]:
-    """The groups of which these are parts, under the parts' settings. Empty if they are not."""
-    wholes = [
-        read_given(share.settings | {"params": group["params"]}, optimizer)
-        for share, group in zip(shares, groups, strict=False)
-    ]
-    pairs = zip(shares, wholes, strict=False)
-    are_parts = all(share.names.keys() <= whole.names.keys() for share, whole in pairs)
-    return wholes if are_parts and len(shares) == len(groups) else []
-
-
-def share_of(routed: Routed, shares: Sequence[Given]) -> tuple[Routed, list[list[_C.Route]]]:
-    """Whole groups cut down to these parts of them, and a route for each rule that is left out."""
-    cut, elsewhere = routed._replace(groups=[], routes=[]), []
-    for group, routes, share in zip(routed.groups, routed.routes, shares, strict=True):
-        of_weight = dict(zip(group["params"], routes, strict=True))
-        cut.groups.append(group | {"params": list(share.names)})
-        cut.routes.append([of_weight.pop(param) for param in share.names])
-        elsewhere.append(list({tuple(r.rules): r for r in of_weight.values() if r}.values()))
-    return cut, elsewhere
-
-
 def _filled(given: Given, additions: Group, defaults: Group, optimizer: str) -> Group:
     group: Group = {"params": list(given.names), **given.settings}
     names = [names[0] for names in given.names.values()]

@@ -8,7 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from rankone._binary import _C
 from rankone._distributed.shards import whole_shape
-from rankone._optimizer.groups import ORIGIN, Group
+from rankone._optimizer.groups import ORIGIN, Group, read_given
+from rankone._optimizer.groups import route as route_anew
 from rankone._optimizer.table import TABLE
 
 GroupRoutes = list[_C.Route | None]
@@ -64,12 +65,33 @@ class Routes:
         """Whether the groups are as they were last seen. This runs at every step."""
         ids = [list(map(id, group["params"])) for group in groups if ORIGIN in group]
         is_as_seen = len(ids) == len(groups) and ids == self._ids
-        return is_as_seen and not (self._lazy and self.has_new_shapes())
+        return is_as_seen and not (self._lazy and self._has_new_shapes())
 
-    def has_new_shapes(self) -> bool:
+    def _has_new_shapes(self) -> bool:
         return not all(map(is_lazy, self._lazy))
 
-    def after_edits(self, groups: Sequence[Group]) -> list[GroupRoutes]:
+    def follow_edits(self, present: Sequence[Group], owner: torch.optim.Optimizer) -> None:
+        """Trainers swap weights and add groups directly, and lazy layers get their shapes."""
+        routes = self._after_edits(present)
+        if self._has_new_shapes():  # They may show that a layer was not the last after all.
+            for group, kept in zip(present, routes, strict=True):
+                pairs = zip(group["params"], kept, strict=True)
+                kept[:] = [route if owner.state.get(param) else None for param, route in pairs]
+        if any(None in kept for kept in routes) or not all(ORIGIN in group for group in present):
+            given = [read_given(group, self._optimizer) for group in present]
+            routed = route_anew(given, self._optimizer, owner.defaults, present, self.first_stream)
+            for group, filled, kept, fresh in zip(
+                present, routed.groups, routes, routed.routes, strict=True
+            ):
+                of_weight = dict(zip(filled["params"], fresh, strict=True))
+                kept[:] = [
+                    route or of_weight[p] for p, route in zip(group["params"], kept, strict=True)
+                ]
+                if ORIGIN not in group:
+                    group.update(filled | {"params": group["params"]})
+        self.take(present, routes)
+
+    def _after_edits(self, groups: Sequence[Group]) -> list[GroupRoutes]:
         """The routes that these groups' weights have kept or taken over, and None for the rest."""
         before = zip(self._marks, self.of_groups, strict=True)
         known = {mark: route for each in before for mark, route in zip(*each, strict=True)}
