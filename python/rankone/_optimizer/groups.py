@@ -90,7 +90,6 @@ def read_given(group: Any, optimizer: str) -> Given:
     params = settings.pop("params")
     module = params if isinstance(params, nn.Module) else None
     items = list(_unpack(params if module is None else facts.named_parameters(module)))
-    # ZeroRedundancyOptimizer hands over a part of a group with the names of the whole.
     if len(given_names := settings.get("param_names", ())) == len(items):
         items = [(name, param) for name, (_, param) in zip(given_names, items, strict=True)]
     names: dict[torch.Tensor, list[str]] = {}
@@ -141,7 +140,6 @@ def route(
         # Optimizers that share out one model draw as one optimizer would, and not all alike.
         places = (models[id(p)].places[id(p)] if id(p) in models else 0 for p in shaped)
         first_stream = min(places, default=0)
-    is_share = owners.are_a_ranks_share(shaped)
     described = [
         (
             [
@@ -149,7 +147,7 @@ def route(
                     param,
                     names,
                     models.get(id(param)),
-                    may_be_picked=each.module is None and not is_share,
+                    may_be_picked=each.module is None,
                 )
                 for param, names in each.names.items()
                 if not is_lazy(param)
