@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,8 +35,8 @@ SHARED_HEADERS |= {"option_values.h"}
 HEADER_LAYERS = {"potentials.h": "potentials"}
 TOOL_LAYERS = {
     "cli": {"recipes/comparison", "recipes/training", "check", "bench", "recipes/common"},
-    "check": {"recipes/common"},
-    "bench": {"recipes/common"},
+    "check": set(),
+    "bench": {"check"},
     "recipes": {"recipes/comparison", "recipes/common", "cli"},
     "recipes/comparison": {"recipes/training", "recipes/tasks", "recipes/data", "recipes/common"},
     "recipes/training": {"recipes/tasks", "recipes/data", "recipes/common"},
@@ -171,19 +172,28 @@ def test_no_import_goes_against_the_tools_layers():
 @pytest.mark.parametrize(
     ("files", "forbidden"),
     [
-        (python_files(ROOT, of_tools=True), r"rankone(\.\w+)?\._(?!_|tools\.)"),
+        (
+            [file for file in python_files(ROOT, of_tools=True) if file.parent.name != "cli"],
+            r"rankone(\.\w+)?\._(?!_|tools\.)",
+        ),
+        (list(ROOT.glob("python/rankone/cli/*.py")), r"rankone(\.\w+)?\._(?!_|tools\.|builder\b)"),
         (
             [file for file in python_files(ROOT, of_tools=False) if file.name != "__main__.py"],
             rf"rankone\.({'|'.join(TOOLS)})\b",
         ),
         (list(ROOT.glob("python/rankone/_builder/*.py")), r"rankone(?!\._builder)"),
     ],
-    ids=["tools", "library", "builder"],
+    ids=["tools", "cli", "library", "builder"],
 )
 def test_the_tools_are_an_ordinary_user_and_the_builder_stands_alone(files, forbidden):
     names = [(file.name, name) for file in files for name in imports(file, ROOT)]
     assert names
     assert [pair for pair in names if re.match(forbidden, pair[1])] == []
+
+
+def test_the_reference_takes_nothing_from_the_library():
+    names = imports(ROOT / "python/rankone/check/reference.py", ROOT)
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
 
 
 def test_the_librarys_modules_import_each_other_in_no_cycle():

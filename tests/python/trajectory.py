@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 import rankone
-import reference
 from optim_cases import takes
 from rankone import _C
+from rankone.check import reference
 from spectra import gaussian, relative_error, sample
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}
@@ -32,6 +32,17 @@ PRESETS = {
 }
 NEWTON_SCHULZ_PRESETS = ["muon", "normuon", "snsu", "oam-attention"]
 DENSE_BASIS_PRESETS = ["robn-gaussian", "robn-haar"]
+
+
+def matrices(tensor, layout=None, transposed=False, split=None):
+    """The (out, in) matrices that a weight stands for: each expert's parts, expert by expert."""
+    if layout == "stack":
+        stack = tensor.reshape(-1, *tensor.shape[-2:])
+    else:
+        stack = tensor.reshape(1, len(tensor) if tensor.ndim else 1, -1)
+    if transposed:
+        stack = stack.mT
+    return [part for matrix in stack for part in matrix.split(split or len(matrix))]
 
 
 def state_dtype(weight):
@@ -109,7 +120,7 @@ def compare_step(rule, step, before, gradient, after, dtype, label=""):
     expected = rule.step(before, gradient, step)
     kept = torch.ones_like(before, dtype=torch.bool)
     if isinstance(rule, reference.Lion):  # Rounding decides the sign of an entry this near zero.
-        kept = rule.signed.abs() > 4 * torch.finfo(dtype).eps * rule.signed.abs().max()
+        kept = rule.look_ahead.abs() > 4 * torch.finfo(dtype).eps * rule.look_ahead.abs().max()
         assert kept.double().mean() > 0.99
     label = f"{label} {tuple(before.shape)}, step {step}"
     return Update(label, before[kept], after[kept], expected[kept])
@@ -122,7 +133,7 @@ def follow(optimizer, weights, rule_for, steps=3, kind="gaussian", scale=1.0, **
     """
 
     def read(tensor):
-        return reference.matrices(tensor.detach().to("cpu", torch.float64, copy=True), **layout)
+        return matrices(tensor.detach().to("cpu", torch.float64, copy=True), **layout)
 
     rule_for = functools.cache(rule_for)
     for step in range(1, steps + 1):
@@ -130,9 +141,9 @@ def follow(optimizer, weights, rule_for, steps=3, kind="gaussian", scale=1.0, **
         inputs = [(read(weight), read(weight.grad)) for weight in weights]
         optimizer.step()
         for index, weight in enumerate(weights):
-            for block, matrices in enumerate(zip(*inputs[index], read(weight), strict=True)):
+            for block, each in enumerate(zip(*inputs[index], read(weight), strict=True)):
                 rule, label = rule_for(index, block), f"weight {index}, block {block}"
-                yield compare_step(rule, step, *matrices, state_dtype(weight), label)
+                yield compare_step(rule, step, *each, state_dtype(weight), label)
 
 
 def follow_preset(preset, weights, steps=3, kind="gaussian", scale=1.0, **options):

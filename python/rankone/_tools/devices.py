@@ -1,10 +1,12 @@
-"""The device that a command was asked to use, its name, and a clock that waits for it."""
+"""A command's device, its name and its kernels, and a clock that waits for it."""
 
+import functools
 import time
 from collections.abc import Callable
 
 import torch
 
+import rankone
 from rankone._tools.errors import UserError, first_line
 
 
@@ -25,6 +27,20 @@ def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return str(torch.cpu.get_capabilities()["cpu_name"])
+
+
+@functools.cache
+def why_no_kernels(device: torch.device) -> str | None:
+    """None if the device has a fused path. Asking may compile its kernels."""
+    try:
+        weight = torch.nn.Parameter(torch.zeros(8, device=device))
+        weight.grad = torch.ones_like(weight)
+        rankone.Lion([("a weight", weight)], fused=True).step()
+    except ValueError as refusal:
+        return first_line(refusal)
+    except RuntimeError:
+        pass  # There are kernels, and the caller's own steps will show what is wrong with them.
+    return None
 
 
 def clock(device: torch.device) -> float:

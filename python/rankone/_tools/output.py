@@ -1,9 +1,17 @@
-"""What the commands print: tables, and JSON."""
+"""What the commands print: progress, tables and JSON."""
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+# Plain data, as `--json` prints it. The tables are written from the same.
+Record = dict[str, Any]
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:

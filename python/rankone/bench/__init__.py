@@ -2,12 +2,16 @@
 
 import argparse
 import math
-import sys
+from collections.abc import Callable
 from pathlib import Path
+
+from rankone._tools.output import Record, to_json
 
 from .workloads import MODELS, STEPS
 
 __all__ = ["add_arguments", "run"]
+
+_FORMAT_VERSION = 1
 
 
 def _positive_integer(text: str) -> int:
@@ -35,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="NAME",
         help="names from the table's rows, or 'all'; rankone always runs (default: all but our "
-        "options, which are rankone-cautious, -qkv, -heads, -bfloat16-state and -int8-state, and "
-        "on an accelerator, a peer that compiles for minutes)",
+        "options, such as rankone-rational, and on an accelerator, a peer that compiles for "
+        "minutes)",
     )
     add("--device", default="cpu", help="a torch device (default: cpu)")
     add("--threads", type=_positive_integer, help="CPU threads (default: torch's)")
@@ -89,30 +93,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 0, or 1 if a contender's result is off, or 2 for arguments that cannot work."""
+    """Returns 0, or 1 if a contender's result is off. Bad arguments raise UserError at once."""
     from . import chart, prediction, ranks, report, suite
+    from .options import options_from
 
-    try:
-        if args.predict:
-            prediction.check_arguments(args)
-        options = suite.options_from(args)
-        if args.ranks:
-            ranks.check_arguments(args, options)
-        if args.chart:
-            chart.check_destination(args.chart)
-    except ValueError as error:
-        print(f"rankone bench: {error}", file=sys.stderr)
-        return 2
+    def show(found: Record, as_table: Callable[[Record], str]) -> None:
+        record = {**found, "format_version": _FORMAT_VERSION}
+        print(to_json(record, indent=2) if args.json else as_table(record))
+
+    options = options_from(args)
     if args.predict:
-        predicted = prediction.run(options)
-        print(report.as_json(predicted) if args.json else report.prediction_as_table(predicted))
+        show(prediction.run(options), prediction.as_table)
         return 0
     if args.ranks:
-        scaling = ranks.run(options, args.ranks)
-        print(report.as_json(scaling) if args.json else report.scaling_as_table(scaling))
-        return 0 if all(row.agrees for row in scaling.rows) else 1
-    results = suite.run(options, progress=lambda text: print(text, file=sys.stderr, flush=True))
-    print(report.as_json(results) if args.json else report.as_table(results))
+        show(scaling := ranks.run(options, args.ranks), ranks.as_table)
+        return 0 if all(row["agrees"] for row in scaling["rows"]) else 1
+    if args.chart:
+        chart.check_destination(args.chart)
+    show(results := suite.run(options), report.as_table)
     if args.chart:
         chart.draw(results, args.chart)
-    return 0 if all(row.agrees for race in results.races for row in race.rows) else 1
+    return 0 if all(row["agrees"] for race in results["races"] for row in race["rows"]) else 1

@@ -1,9 +1,8 @@
 """Who takes each step. Every peer is set to the same update, as far as its arguments allow."""
 
 import importlib
-import importlib.util
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-import rankone
+from rankone._tools.devices import why_no_kernels
+from rankone.check import reference
 
 from . import plain
 from .plain import LION_BETAS, LR, MOMENTUM, NORMUON_BETA, WEIGHT_DECAY, Plain
-from .workloads import Model, attention_parts
+from .workloads import STEPS, Model, attention_parts
 
 Factory = Callable[[list[Tensor]], Optimizer]
+Groups = Callable[[list[Tensor]], list[dict[str, Any]]]
 
 OURS = "rankone"
 PORTABLE = "rankone-portable"
@@ -51,47 +52,54 @@ class Contender:
     suits: Callable[[Model], bool] = lambda model: True
     is_option: bool = False  # One of rankone's options, which is timed only when asked for.
 
-    def is_installed(self) -> bool:
-        return self.package is None or importlib.util.find_spec(self.package) is not None
+
+def _one_group(**keys: Any) -> Groups:
+    return lambda weights: [{"params": weights, **keys}]
 
 
-def _factory(path: str, group: Mapping[str, Any] | None = None, **settings: Any) -> Factory:
+def _factory(path: str, groups: Groups | None = None, **settings: Any) -> Factory:
     def make(weights: list[Tensor]) -> Optimizer:
         module, _, name = path.rpartition(".")
         constructor: Callable[..., Optimizer] = getattr(importlib.import_module(module), name)
-        return constructor([{"params": weights, **(group or {})}], **_SHARED, **settings)
+        return constructor((groups or _one_group())(weights), **_SHARED, **settings)
 
     return make
 
 
-_REFERENCES: dict[str, Factory] = {
-    "muon": partial(Plain, direction=plain.newton_schulz, shaped=True),
-    "snsu": partial(Plain, direction=plain.split_newton_schulz, shaped=True),
+def _plain(direction: Callable[[Tensor], Tensor], **settings: Any) -> Callable[..., Optimizer]:
+    return partial(Plain, direction=direction, **settings)
+
+
+_EQUATIONS: dict[str, Callable[..., Optimizer]] = {
+    "muon": _plain(plain.newton_schulz, shaped=True),
+    "snsu": _plain(plain.split_newton_schulz, shaped=True),
     "normuon": plain.PlainNorMuon,
-    "robn": partial(Plain, direction=plain.hadamard_basis_step),
-    "robn-gaussian": partial(Plain, direction=plain.gaussian_basis_step),
-    "lion": partial(Plain, direction=Tensor.sign_, betas=LION_BETAS),
-    "normalizedsgd": partial(Plain, direction=plain.normalize),
+    "robn": _plain(plain.hadamard_basis_step),
+    "robn-gaussian": _plain(plain.gaussian_basis_step),
+    "lion": _plain(Tensor.sign_, **_LION),
+    "normalizedsgd": _plain(plain.normalize),
     "adamw": _factory("torch.optim.AdamW", foreach=False),
+}
+_OURS: dict[str, tuple[str, dict[str, Any]]] = {
+    "muon": ("Muon", _NESTEROV),
+    "snsu": ("SNSU", _NESTEROV),
+    "normuon": ("NorMuon", {**_NESTEROV, "beta2": NORMUON_BETA}),
+    "robn": ("ROBN", {**_NESTEROV, "basis": "hadamard"}),
+    "robn-gaussian": ("ROBN", {**_NESTEROV, "basis": "gaussian"}),
+    "lion": ("Lion", _LION),
+    "normalizedsgd": ("NormalizedSGD", _NESTEROV),
+    "adamw": ("Muon", {"groups": _one_group(rule="adamw", **_SHARED)}),
 }
 
 
-def _ours(step: str, ns_dtype: torch.dtype | None, fused: bool | None, **options: Any) -> Factory:
-    presets: dict[str, tuple[str, dict[str, Any]]] = {
-        "muon": ("Muon", {**_NESTEROV, "ns_dtype": ns_dtype}),
-        "snsu": ("SNSU", {**_NESTEROV, "ns_dtype": ns_dtype}),
-        "normuon": ("NorMuon", {**_NESTEROV, "ns_dtype": ns_dtype, "beta2": NORMUON_BETA}),
-        "robn": ("ROBN", {**_NESTEROV, "basis": "hadamard"}),
-        "robn-gaussian": ("ROBN", {**_NESTEROV, "basis": "gaussian"}),
-        "lion": ("Lion", _LION),
-        "normalizedsgd": ("NormalizedSGD", _NESTEROV),
-        "adamw": ("Muon", {"group": {"rule": "adamw", **_SHARED}}),
-    }
-    optimizer, settings = presets[step]
-    return _factory(f"rankone.{optimizer}", fused=fused, **settings, **options)
+def ours(step: str, ns_dtype: str | None = None, **options: Any) -> Factory:
+    optimizer, settings = _OURS[step]
+    if ns_dtype and STEPS[step].half_precision:
+        options["ns_dtype"] = getattr(torch, ns_dtype)
+    return _factory(f"rankone.{optimizer}", **settings, **options)
 
 
-def _split_muon(split: str, **settings: Any) -> Contender:
+def _split_muon(split: str, ns_dtype: str | None, fused: bool | None) -> Contender:
     """The groups that `split_attention` makes of a model's fused projections."""
 
     def group_of(weight: Tensor) -> dict[str, Any]:
@@ -99,74 +107,57 @@ def _split_muon(split: str, **settings: Any) -> Contender:
         whole = [weight.shape[1]] * len(parts)
         return {"params": [weight], **({"split": parts, "split_of": whole} if parts else {})}
 
-    def make(weights: list[Tensor]) -> Optimizer:
-        return rankone.Muon(list(map(group_of, weights)), **_SHARED, **_NESTEROV, **settings)
-
+    muon = ours("muon", ns_dtype, fused=fused, groups=lambda weights: list(map(group_of, weights)))
     return Contender(
         "muon",
         f"{OURS}-{split}",
-        make,
-        partial(Plain, direction=partial(plain.attention_newton_schulz, split=split)),
+        muon,
+        _plain(partial(plain.attention_newton_schulz, split=split)),
         suits=lambda model: any(attention_parts(shape, split) for shape in model.layer),
         is_option=True,
     )
 
 
-def _rational_muons(ns_dtype: torch.dtype | None, fused: bool | None) -> list[Contender]:
-    if ns_dtype in (torch.float16, torch.bfloat16):
-        ns_dtype = None  # The rational form has no half precision.
-    reference = partial(Plain, direction=plain.rational, shaped=True)
-    return [
-        Contender(
-            "muon",
-            name,
-            _ours("muon", ns_dtype, path, polar="rational"),
-            reference,
-            note="another approximation of Muon's direction, checked against its own equations; "
-            "the limit is Newton-Schulz's",
-            is_option=True,
-        )
-        for name, path in ((RATIONAL, fused), (f"{RATIONAL}-portable", False))
-    ]
-
-
-def _options(step: str, ns_dtype: torch.dtype | None, fused: bool | None) -> list[Contender]:
-    def option(name: str, reference: Factory, **options: Any) -> Contender:
-        make = _ours(step, ns_dtype, fused, **options)
-        return Contender(step, f"{OURS}-{name}", make, reference, is_option=True)
+def _options(step: str, ns_dtype: str | None, fused: bool | None) -> list[Contender]:
+    def option(name: str, equations: Factory, note: str = "", **options: Any) -> Contender:
+        make = ours(step, **{"ns_dtype": ns_dtype, "fused": fused, **options})
+        return Contender(step, f"{OURS}-{name}", make, equations, note=note, is_option=True)
 
     if step not in ("muon", "lion"):
         return []
-    reference = _REFERENCES[step]
-    cautious: Callable[..., Optimizer] = reference
+    equations = _EQUATIONS[step]
     found = [
-        option("cautious", partial(cautious, cautious=True), cautious_decay=True),
-        option("bfloat16-state", reference, state_dtype=torch.bfloat16),
-        option("int8-state", reference, state_dtype=torch.int8),
+        option("cautious", partial(equations, cautious=True), cautious_decay=True),
+        option("bfloat16-state", equations, state_dtype=torch.bfloat16),
+        option("int8-state", equations, state_dtype=torch.int8),
     ]
     if step == "muon":
-        found += [_split_muon(split, ns_dtype=ns_dtype, fused=fused) for split in ("qkv", "heads")]
-        found += _rational_muons(ns_dtype, fused)
+        found += [_split_muon(split, ns_dtype, fused) for split in ("qkv", "heads")]
+        rational = partial(
+            option,
+            equations=_plain(lambda n: reference.rational(n).to(n), shaped=True),
+            note="another approximation of Muon's direction, checked against its own equations; "
+            "the limit is Newton-Schulz's",
+            polar="rational",
+            ns_dtype=None if ns_dtype in ("float16", "bfloat16") else ns_dtype,  # It has neither.
+        )
+        found += [rational("rational"), rational("rational-portable", fused=False)]
     return found
 
 
 def _peer(step: str, name: str, path: str, /, **settings: Any) -> Contender:
     package = path.partition(".")[0]
-    return Contender(step, name, _factory(path, **settings), _REFERENCES[step], package)
+    return Contender(step, name, _factory(path, **settings), _EQUATIONS[step], package)
 
 
 def _muon_peers() -> list[Contender]:
     muon = partial(_peer, "muon", **_NESTEROV)
-    group = {"use_muon": True}
+    groups = _one_group(use_muon=True)
     heavyball = Contender(
         "muon",
         "heavyball",
         _factory("heavyball.Muon", betas=(MOMENTUM, 0.99), nesterov=True, heavyball_momentum=True),
-        partial(
-            Plain,
-            direction=partial(plain.newton_schulz, coefficients=_HEAVYBALL_COEFFICIENTS),
-            shaped=True,
-        ),
+        _plain(partial(plain.newton_schulz, coefficients=_HEAVYBALL_COEFFICIENTS), shaped=True),
         package="heavyball",
         compiles=True,
         note="its five steps have their own fixed coefficients, and it is checked against those",
@@ -174,11 +165,11 @@ def _muon_peers() -> list[Contender]:
     return [
         muon("torch", "torch.optim.Muon"),
         muon("timm", "timm.optim.Muon", ns_coefficients="original", adjust_lr_fn="original"),
-        muon("pytorch-optimizer", "pytorch_optimizer.Muon", group=group),
+        muon("pytorch-optimizer", "pytorch_optimizer.Muon", groups=groups),
         muon(
             "pytorch-optimizer-gram",
             "pytorch_optimizer.Muon",
-            group=group,
+            groups=groups,
             ns_method="gram_newton_schulz",
         ),
         heavyball,
@@ -198,25 +189,21 @@ def _lion_peers(device: torch.device) -> list[Contender]:
     return peers
 
 
-def contenders(step: str, device: torch.device, ns_dtype: torch.dtype | None) -> list[Contender]:
+def contenders(step: str, device: torch.device, ns_dtype: str | None) -> list[Contender]:
     """Ours first."""
-    reference = _REFERENCES[step]
+    equations = _EQUATIONS[step]
     # On CUDA our kernels must be asked for.
-    fused = True if device.type == "cuda" and rankone.build_info()["cuda"] else None
-    found = [
-        Contender(step, OURS, _ours(step, ns_dtype, fused), reference),
-        Contender(step, PORTABLE, _ours(step, ns_dtype, fused=False), reference),
-    ]
+    fused = True if device.type == "cuda" and not why_no_kernels(device) else None
+    default = Contender(step, OURS, ours(step, ns_dtype, fused=fused), equations)
+    found = [default, Contender(step, PORTABLE, ours(step, ns_dtype, fused=False), equations)]
     if step == "adamw":
         found.append(_peer(step, FUSED_ADAMW, "torch.optim.AdamW", fused=True))
         found.append(_peer(step, FOREACH_ADAMW, "torch.optim.AdamW", foreach=True))
     else:
-        found.append(Contender(step, PLAIN, reference, reference))
+        found.append(Contender(step, PLAIN, equations, equations))
     if step == "muon":
         found += _muon_peers()
     if step == "lion":
         found += _lion_peers(device)
-    contiguous = Contender(
-        step, CONTIGUOUS, found[0].make, reference, suits=lambda model: model.channels_last
-    )
+    contiguous = replace(default, name=CONTIGUOUS, suits=lambda model: model.channels_last)
     return [*found, contiguous, *_options(step, ns_dtype, fused)]

@@ -105,7 +105,7 @@ class _Counter(TorchDispatchMode):
         if op.namespace == "profiler":
             return result
         if op.is_view or "empty" in name or name in _MOVES_NOTHING:
-            self.count.views += max(1, len(_tensors(result)))
+            self.count.views += max(1, len(tensors_in(result)))
             return result
         names = (argument.name for argument in op._schema.arguments)
         given = dict(zip(names, args, strict=False)) | (kwargs or {})
@@ -118,7 +118,7 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def _tensors(values: object) -> list[Tensor]:
+def tensors_in(values: object) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
@@ -128,7 +128,7 @@ def _bytes(values: object) -> int:
     def distinct(x: Tensor) -> int:
         return math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
 
-    return sum(distinct(x) * x.itemsize for x in _tensors(values))
+    return sum(distinct(x) * x.itemsize for x in tensors_in(values))
 
 
 def _bytes_moved(name: str, arguments: Any, given: Mapping[str, Any], result: object) -> int:
@@ -151,7 +151,9 @@ def _launches(name: str, given: Mapping[str, Any]) -> int:
     lists = [
         tensors
         for key, value in given.items()
-        if isinstance(value, list | tuple) and key != "state_steps" and (tensors := _tensors(value))
+        if isinstance(value, list | tuple)
+        and key != "state_steps"
+        and (tensors := tensors_in(value))
     ]
     # ATen takes a list apart if a tensor has gaps, or if its dtypes differ.
     dtypes = [{x.dtype for x in each} for each in lists]

@@ -1,30 +1,18 @@
-"""A clock for any device, and the limits that this machine sets on a step."""
+"""The limits that this machine sets on a step."""
 
 import math
-import platform
-import re
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
+
+from rankone._tools.devices import hardware_name, seconds_for
 
 from .workloads import Shape, Step, as_matrix
 
 # Enough to fill one, for its bandwidth and for its products.
 _ACCELERATOR_ELEMENTS = 2**28
 _ACCELERATOR_SIDE = 8192
-
-
-def seconds_for(call: Callable[[], object], device: torch.device) -> float:
-    """Wall time from an idle device to an idle device, so the host's share counts too."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    call()
-    synchronize()
-    return time.perf_counter() - start
 
 
 @dataclass(frozen=True)
@@ -76,15 +64,5 @@ def _matrix_rates(device: torch.device) -> dict[str, float]:
     return {name: rate for name, rate in rates.items() if rate >= rates["float32"]}
 
 
-def _name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return device.type
-    cpuinfo = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    return str(names[0]) if names else platform.machine()
-
-
 def measure_machine(device: torch.device) -> Machine:
-    return Machine(_name(device), _bandwidth(device), _matrix_rates(device))
+    return Machine(hardware_name(device), _bandwidth(device), _matrix_rates(device))

@@ -1,13 +1,17 @@
-"""The baseline: each step's equations in fp32 torch operations, a matrix at a time."""
+"""The baseline: each step's equations in fp32 torch operations, a matrix at a time.
+
+This is timed, so unlike the float64 reference it works in place and on the weights' device.
+"""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from rankone.check.reference import JORDAN, shape_factor
 
 from .workloads import attention_parts
 
@@ -18,8 +22,6 @@ WEIGHT_DECAY = 0.1
 MOMENTUM = 0.95
 NORMUON_BETA = 0.95
 LION_BETAS = (0.9, 0.99)
-JORDAN: Coefficients = ((3.4445, -4.7750, 2.0315),) * 5
-ONE_POLE = (1.38843, 0.056109, 3.9212e-4)
 
 
 class Plain(torch.optim.Optimizer):
@@ -44,23 +46,22 @@ class Plain(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(weight, dtype=torch.float32)
             gradient = weight.grad.float()
-            look_ahead = state["momentum"].lerp(gradient, 1 - self.betas[0])
+            look_ahead = state["momentum"].lerp(gradient, 1 - self.betas[0]).flatten(1)
             state["momentum"].lerp_(gradient, 1 - self.betas[1])
-            factor = _shape_factor(weight) if self.shaped else 1
-            direction = self.direction(look_ahead.flatten(1)).reshape_as(weight)
+            factor = shape_factor("original", *look_ahead.shape) if self.shaped else 1
+            direction = self._direction(look_ahead, state).reshape_as(weight)
             decays = direction * weight >= 0 if self.cautious else 1
             weight.mul_(1 - LR * WEIGHT_DECAY * decays).add_(direction, alpha=-LR * factor)
 
-
-def _shape_factor(weight: Tensor) -> float:
-    return math.sqrt(max(1, len(weight) / weight[0].numel()))
+    def _direction(self, n: Tensor, state: dict[str, Any]) -> Tensor:
+        return self.direction(n)
 
 
 def normalize(n: Tensor) -> Tensor:
     return n.mul_(math.sqrt(min(n.shape)) / n.norm().clamp_(min=1e-15))
 
 
-def newton_schulz(n: Tensor, coefficients: Coefficients = JORDAN) -> Tensor:
+def newton_schulz(n: Tensor, coefficients: Coefficients = JORDAN * 5) -> Tensor:
     """One `mm` and two `addmm` a step, on the shorter side, with no transposed copies."""
     x = n.div_(n.norm().clamp_(min=1e-15))
     wide = x.shape[0] <= x.shape[1]
@@ -71,15 +72,6 @@ def newton_schulz(n: Tensor, coefficients: Coefficients = JORDAN) -> Tensor:
     return x
 
 
-def rational(n: Tensor) -> Tensor:
-    if len(n) > n.shape[1]:
-        return rational(n.T).T
-    a, w, c = ONE_POLE
-    x = n.div_(n.norm().clamp_(min=1e-15))
-    shifted = torch.addmm(torch.eye(len(x), device=x.device), x, x.T, beta=c)
-    return a * x + w * torch.cholesky_solve(x, torch.linalg.cholesky(shifted))
-
-
 def split_newton_schulz(n: Tensor) -> Tensor:
     return torch.cat([newton_schulz(half) for half in n.chunk(2)])
 
@@ -88,16 +80,15 @@ def attention_newton_schulz(n: Tensor, split: str) -> Tensor:
     """With the shape factor, which is 1 for every part of a square projection."""
     if parts := attention_parts(n.shape, split):
         return torch.cat([newton_schulz(part) for part in n.split(parts)])
-    return newton_schulz(n).mul_(_shape_factor(n))
+    return newton_schulz(n).mul_(shape_factor("original", *n.shape))
 
 
 class PlainNorMuon(Plain):
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__(weights, self._direction, shaped=True)
-        self._turns = itertools.cycle(self.param_groups[0]["params"])
+        super().__init__(weights, newton_schulz, shaped=True)
 
-    def _direction(self, n: Tensor) -> Tensor:
-        state, o = self.state[next(self._turns)], newton_schulz(n)
+    def _direction(self, n: Tensor, state: dict[str, Any]) -> Tensor:
+        o = self.direction(n)
         squares = o.square().mean(dim=int(len(o) >= o.shape[1]), keepdim=True)
         state["rows"] = NORMUON_BETA * state.get("rows", 0) + (1 - NORMUON_BETA) * squares
         evened: Tensor = o / state["rows"].clamp(min=1e-10).sqrt()

@@ -1,8 +1,11 @@
 """Decides how much of the model each contender can afford, and times them in turns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+from rankone._tools.errors import with_type
+from rankone._tools.output import progress
 
 from .contenders import Contender
 from .trial import Arena, Trial
@@ -11,24 +14,18 @@ from .workloads import STEPS
 _SAMPLES = (2, 15)
 
 
-def share_of_work(step: str, arena: Arena, positions: Sequence[int]) -> float:
-    costs = [STEPS[step].cost(shape) for shape in arena.shapes]
-    return sum(costs[i] for i in positions) / sum(costs)
-
-
 @dataclass
 class Race:
     arena: Arena
     budget: float
     repeats: int | None
-    progress: Callable[[str], None]
     trials: dict[Contender, Trial] = field(default_factory=dict)
     failures: dict[Contender, str] = field(default_factory=dict)
 
     def run(self, contenders: Sequence[Contender]) -> None:
         workloads: dict[Contender, list[int]] = {}
         for contender in contenders:
-            self.progress(f"probing {contender.step}: {contender.name}")
+            progress(f"probing {contender.step}: {contender.name}")
             with self._surviving(contender):
                 workloads[contender] = self._probe(contender)
         for contender in workloads:
@@ -36,7 +33,7 @@ class Race:
             rivals = [c for c in workloads if c.step == contender.step and c.package is None]
             positions = min((workloads[c] for c in [contender, *rivals]), key=len)
             if positions != self.trials[contender].positions:
-                self.progress(f"checking {contender.step}: {contender.name}")
+                progress(f"checking {contender.step}: {contender.name}")
                 with self._surviving(contender):
                     self.trials[contender] = Trial(contender, self.arena, positions)
         self._take_turns()
@@ -50,8 +47,7 @@ class Race:
             if contender.package is None:
                 raise
             self.trials.pop(contender, None)
-            first_line = str(error).strip().partition("\n")[0]
-            self.failures[contender] = f"failed: {type(error).__name__}: {first_line}"
+            self.failures[contender] = f"failed: {with_type(error)}"
 
     def _probe(self, contender: Contender) -> list[int]:
         """Times the cheapest matrix, and returns the positions of those that fit the budget."""
@@ -68,13 +64,13 @@ class Race:
         seconds = trial.time_step()
         if seconds < self.budget / 50:
             seconds = min(seconds, trial.time_step())
-        whole_model = seconds / share_of_work(step, arena, layer[:1])
+        whole_model = seconds / arena.share_of_work(step, layer[:1])
         if whole_model <= self.budget:
             return list(range(len(arena.shapes)))
         if seconds > self.budget / 8:
             trial.samples.append(seconds)  # Too slow to repeat.
             return layer[:1]
-        while len(layer) > 1 and whole_model * share_of_work(step, arena, layer) > self.budget / 4:
+        while len(layer) > 1 and whole_model * arena.share_of_work(step, layer) > self.budget / 4:
             layer.pop()
         return layer
 
@@ -90,7 +86,7 @@ class Race:
     def _take_turns(self) -> None:
         turns = [(trial, self._sample_count(trial)) for trial in self.trials.values()]
         rounds = max(count for _, count in turns)
-        self.progress(f"timing {len(turns)} contenders in {rounds} rounds")
+        progress(f"timing {len(turns)} contenders in {rounds} rounds")
         for index in range(rounds):
             # The order rotates, and a slow contender's few turns are spread over all the rounds.
             first = index % len(turns)

@@ -1,15 +1,12 @@
 """`rankone bench --ranks`: the same step in one process, and on several ranks of this machine."""
 
-import argparse
 import datetime
-import math
+import json
 import os
-import pickle
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,37 +16,32 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing.spawn import spawn
 
 import rankone
+from rankone._tools.devices import seconds_for
+from rankone._tools.errors import UserError
+from rankone._tools.output import Record, progress
 
-from .results import Scaling, ScalingRow
-from .suite import Options
+from .contenders import ours
+from .options import Options
+from .report import error_cell, grid, three_digits, time_cells
 from .workloads import STEPS, Shape
 
-# By rule. Any optimizer gives AdamW to a group that asks for it.
-_OPTIMIZERS: dict[str, Callable[..., Any]] = {
-    **{name.lower(): constructor for name, constructor in rankone.optimizers.ALL.items()},
-    "adamw": rankone.Lion,
-}
 _REPEATS = 7
-_TOLERANCE = 1e-3
+_LEGEND = """\
+median: of the slowest rank's times. speedup: one process's median, timed in turns, over it.
+sent, work: the most bytes that a rank sent in a step, and its largest share of the matrix work.
+error: the worst matrix's update against one process's, relative."""
 
 
-def check_arguments(args: argparse.Namespace, options: Options) -> None:
-    for flag in ("chart", "contenders", "denormal", "budget"):
-        if getattr(args, flag):
-            raise ValueError(f"--ranks times only rankone's whole step, so it takes no --{flag}")
+def run(options: Options, ranks: int) -> Record:
     if options.dtype != "float32":
-        raise ValueError(f"--ranks times float32 weights, so it takes no --dtype {options.dtype}")
+        raise UserError(f"--ranks times float32 weights, so it takes no --dtype {options.dtype}")
     if options.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"--ranks needs --device cpu or cuda, but got {options.device}")
-    if options.device.type == "cuda" and args.ranks > (gpus := torch.cuda.device_count()):
-        raise ValueError(f"--ranks {args.ranks} needs a GPU for each, but there are {gpus}")
-
-
-def run(options: Options, ranks: int) -> Scaling:
+        raise UserError(f"--ranks needs --device cpu or cuda, but got {options.device}")
+    if options.device.type == "cuda" and ranks > (gpus := torch.cuda.device_count()):
+        raise UserError(f"--ranks {ranks} needs a GPU for each, but there are {gpus}")
     with tempfile.TemporaryDirectory() as folder:
         spawn(_run_rank, (ranks, options, Path(folder)), ranks)
-        scaling: Scaling = pickle.loads(Path(folder, "results").read_bytes())
-    return scaling
+        return dict(json.loads(Path(folder, "results").read_bytes()))
 
 
 def _run_rank(rank: int, ranks: int, options: Options, folder: Path) -> None:
@@ -65,11 +57,12 @@ def _run_rank(rank: int, ranks: int, options: Options, folder: Path) -> None:
     for name, model in options.models.items():
         for step in options.steps:
             if rank == 0:
-                print(f"timing {step} on {name}", file=sys.stderr, flush=True)
-            rows += _time_in_turns(name, list(model.layer) * model.layers, step, options)
+                progress(f"timing {step} on {name}")
+            rows += [{"model": name, **row} for row in _time_in_turns(model.shapes, step, options)]
     if rank == 0:
-        scaling = Scaling(options.device.type, ranks, backend, dict(rankone.build_info()), rows)
-        (folder / "results").write_bytes(pickle.dumps(scaling))
+        where = {"device": options.device.type, "ranks": ranks, "backend": backend}
+        found = {**where, "build": dict(rankone.build_info()), "rows": rows}
+        (folder / "results").write_text(json.dumps(found))
     dist.destroy_process_group()
 
 
@@ -81,7 +74,6 @@ class _Entrant:
     ) -> None:
         self.parallel = parallel
         self.samples: list[float] = []
-        self._device = torch.get_device_module(options.device.type)
         generator = torch.Generator().manual_seed(0)
         grads = [torch.randn(s, generator=generator).to(options.device.type) for s in shapes]
         if parallel == "fsdp":
@@ -92,24 +84,15 @@ class _Entrant:
         self._params = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in grads]
         for param, grad in zip(self._params, grads, strict=True):
             param.grad = grad
-        settings: dict[str, Any] = {"process_group": dist.group.WORLD} if parallel == "ddp" else {}
-        if options.ns_dtype and STEPS[step].half_precision:
-            settings["ns_dtype"] = getattr(torch, options.ns_dtype)
-        rule, _, basis = step.partition("-")
-        if basis:
-            settings["basis"] = basis
-        self.optimizer = _OPTIMIZERS[rule]([{"params": self._params, "rule": rule}], **settings)
+        shared: dict[str, Any] = {"process_group": dist.group.WORLD} if parallel == "ddp" else {}
+        self.optimizer: Any = ours(step, options.ns_dtype, **shared)([*self._params])
 
     def time_step(self) -> float:
         """The slowest rank's time. One process has the machine to itself while the others wait."""
         dist.barrier()
-        self._device.synchronize()
-        started = time.perf_counter()
-        if self.parallel or dist.get_rank() == 0:
-            self.optimizer.step()
-        self._device.synchronize()
-        seconds: float = max(_gather(time.perf_counter() - started))
-        return seconds
+        is_stepping = self.parallel or dist.get_rank() == 0
+        seconds = seconds_for(self.optimizer.step, self._params[0].device) if is_stepping else 0
+        return float(max(_gather(seconds)))
 
     def weights(self) -> list[torch.Tensor]:
         detached: list[Any] = [param.detach() for param in self._params]
@@ -122,9 +105,7 @@ def _gather(value: Any) -> list[Any]:
     return values
 
 
-def _time_in_turns(
-    model: str, shapes: Sequence[Shape], step: str, options: Options
-) -> list[ScalingRow]:
+def _time_in_turns(shapes: Sequence[Shape], step: str, options: Options) -> Iterator[Record]:
     entrants = [_Entrant(parallel, shapes, step, options) for parallel in (None, "ddp", "fsdp")]
     for entrant in entrants:
         entrant.time_step()
@@ -132,29 +113,47 @@ def _time_in_turns(
         for entrant in entrants:
             entrant.samples.append(entrant.time_step())
 
-    alone, rows = entrants[0], []
+    alone = entrants[0]
     # Half-precision products round differently in batches of another size.
     is_narrow = STEPS[step].half_precision and options.device.type != "cpu"
-    tolerance = 0.15 if is_narrow and options.ns_dtype != "float32" else _TOLERANCE
+    tolerance = 0.15 if is_narrow and options.ns_dtype != "float32" else 1e-3
     for entrant in entrants:
         pairs = zip(entrant.weights(), alone.weights(), strict=True)
-        errors = torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs])
+        errors = torch.stack([(mine - theirs).norm() / theirs.norm() for mine, theirs in pairs])
         error, median = errors.max().item(), statistics.median(entrant.samples)
         counts = _gather(entrant.optimizer.step_counts())
-        rows.append(
-            ScalingRow(
-                model=model,
-                step=step,
-                matrices=len(shapes),
-                parallel=entrant.parallel,
-                median_seconds=median,
-                samples_seconds=entrant.samples,
-                speedup=statistics.median(alone.samples) / median,
-                bytes_sent=[each.bytes_sent for each in counts],
-                collectives=[each.collectives for each in counts],
-                flops=[each.flops for each in counts],
-                error=error if math.isfinite(error) else None,
-                agrees=error <= tolerance,
-            )
-        )
-    return rows
+        yield {
+            "step": step,
+            "matrices": len(shapes),
+            "parallel": entrant.parallel,
+            "median_seconds": median,
+            "samples_seconds": entrant.samples,
+            "speedup": statistics.median(alone.samples) / median,
+            # These three have one entry a rank, for one step.
+            "bytes_sent": [each.bytes_sent for each in counts],
+            "collectives": [each.collectives for each in counts],
+            "flops": [each.flops for each in counts],
+            "error": error,
+            "agrees": error <= tolerance,
+        }
+
+
+def as_table(scaling: Record) -> str:
+    title = (
+        "{ranks} ranks on {device}, {build[threads]} thread(s) each, {backend} on this machine; "
+        "rankone {build[version]}, torch {build[torch]}"
+    )
+    return "\n\n".join([title.format(**scaling), grid([*map(_cells, scaling["rows"])]), _LEGEND])
+
+
+def _cells(row: Record) -> dict[str, str]:
+    flops, layout = row["flops"], row["parallel"] or "one process"
+    return {
+        "step": "{step} on {model} ({matrices} matrices), ".format(**row) + layout,
+        **time_cells(row),
+        "speedup": f"{three_digits(row['speedup'])}x",
+        "sent": f"{max(row['bytes_sent']):,} B",
+        "collectives": str(max(row["collectives"])),
+        "work": f"{max(flops) / sum(flops):.0%}" if any(flops) else "-",
+        "error": error_cell(row),
+    }

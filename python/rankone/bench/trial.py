@@ -1,15 +1,18 @@
 """One contender on one set of matrices: its check, its memory and its timed steps."""
 
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rankone._tools.devices import seconds_for
+
 from .contenders import CONTIGUOUS, Contender, Factory
-from .machine import seconds_for
+from .counting import tensors_in
 from .memory import peak_extra_bytes
 from .workloads import STEPS, Model, Shape
 
@@ -35,7 +38,7 @@ class Arena:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.model, self.device, self.denormal, self.dtype = model, device, denormal, dtype
-        self.shapes = list(model.layer) * model.layers
+        self.shapes = model.shapes
         generator = torch.Generator().manual_seed(0)
         self.initial = {
             shape: _Matrix(*(0.02 * torch.randn(2, *shape, generator=generator)).to(device, dtype))
@@ -47,6 +50,10 @@ class Arena:
         layout = torch.channels_last if model.channels_last else torch.contiguous_format
         self.matrices = [self.new_matrix(shape, memory_format=layout) for shape in self.shapes]
         self._expected: dict[tuple[Factory, Shape], Tensor] = {}
+
+    def share_of_work(self, step: str, positions: Sequence[int]) -> float:
+        costs = [STEPS[step].cost(shape) for shape in self.shapes]
+        return sum(costs[i] for i in positions) / sum(costs)
 
     def new_matrix(self, shape: Shape, **conversion: Any) -> _Matrix:
         initial = self.initial[shape]
@@ -62,14 +69,6 @@ class Arena:
             reference([matrix.weight]).step()
             self._expected[reference, shape] = matrix.weight.detach() - self.initial[shape].weight
         return self._expected[reference, shape]
-
-
-def _tensors(state: object) -> Iterator[Tensor]:
-    if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, dict):
-        for value in state.values():
-            yield from _tensors(value)
 
 
 def _disagreement(update: Tensor, expected: Tensor, gradient: Tensor, random: bool) -> Tensor:
@@ -103,8 +102,22 @@ class Trial:
         return len(self.positions) < len(self.arena.shapes)
 
     @property
+    def model_seconds(self) -> float:
+        """The median step, scaled up to the whole model if only some of it was timed."""
+        share = self.arena.share_of_work(self.contender.step, self.positions)
+        return statistics.median(self.samples) / share
+
+    @property
+    def tolerance(self) -> float:
+        step = STEPS[self.contender.step]
+        # Half-precision products and independent random bases are both good to about a tenth.
+        if step.half_precision or step.random:
+            return 0.15
+        return 1e-3 if self.arena.dtype == torch.float32 else 0.02
+
+    @property
     def state_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in _tensors(self._optimizer.state))
+        return sum(tensor.nbytes for tensor in tensors_in(self._optimizer.state))
 
     def time_step(self) -> float:
         self._prepare(self.arena.denormal)
@@ -117,7 +130,7 @@ class Trial:
         if denormal is not None:
             for _, matrix in self._matrices:
                 matrix.gradient.zero_()
-            for tensor in _tensors(self._optimizer.state):
+            for tensor in tensors_in(self._optimizer.state):
                 if tensor.numel() > 1:
                     tensor.fill_(denormal)
 

@@ -26,6 +26,10 @@ class Model:
     layers: int
     channels_last: bool = False
 
+    @property
+    def shapes(self) -> list[Shape]:
+        return list(self.layer) * self.layers
+
 
 def _resnet_18() -> tuple[Shape, ...]:
     shapes = [(64, 3, 7, 7), *[(64, 64, 3, 3)] * 4]

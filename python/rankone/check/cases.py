@@ -1,6 +1,6 @@
 """What is checked: each optimizer, with settings under which every term of its equations shows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 import rankone
-from rankone.check import equations
 
 Shape = tuple[int, int]
 
@@ -46,7 +45,6 @@ class RowNorms(rankone.potentials.Potential):
 class Case:
     label: str
     optimizer: str
-    rule: equations.Rule
     settings: Mapping[str, Any]
     large: tuple[Shape, ...] = _LARGE
 
@@ -55,19 +53,23 @@ class Case:
         """Whether it runs Newton–Schulz, whose default precision depends on the device."""
         return "ns_steps" in self.settings
 
+    def build(self, model: nn.Module, **settings: Any) -> torch.optim.Optimizer:
+        constructor: Callable[..., torch.optim.Optimizer] = getattr(rankone, self.optimizer)
+        return constructor(model, **{**self.settings, **settings})
+
     def with_settings(self, label: str, **settings: Any) -> "Case":
         label = f"{self.optimizer}, {label}"
         return replace(self, label=label, settings={**self.settings, **settings}, large=())
 
 
 def cases_for(device: torch.device) -> list[Case]:
-    def case(optimizer: str, rule: equations.Rule, settings: Mapping[str, Any]) -> Case:
-        return Case(optimizer, optimizer, rule, settings)
+    def case(optimizer: str, settings: Mapping[str, Any]) -> Case:
+        return Case(optimizer, optimizer, settings)
 
-    muon, robn = case("Muon", equations.muon, _MUON), case("ROBN", equations.robn, _ROBN)
-    sgd = case("NormalizedSGD", equations.normalized_sgd, _NESTEROV)
-    lion = case("Lion", equations.lion, _LION)
-    normuon = case("NorMuon", equations.normuon, {**_MUON, "beta2": 0.7})
+    muon, robn = case("Muon", _MUON), case("ROBN", _ROBN)
+    sgd = case("NormalizedSGD", _NESTEROV)
+    lion = case("Lion", _LION)
+    normuon = case("NorMuon", {**_MUON, "beta2": 0.7})
     cases = [
         sgd,
         sgd.with_settings("bfloat16 state", state_dtype=torch.bfloat16),
@@ -81,12 +83,12 @@ def cases_for(device: torch.device) -> list[Case]:
         muon.with_settings("split qkv", split_attention="qkv"),
         normuon,
         normuon.with_settings("split heads", split_attention="heads"),
-        case("SNSU", equations.snsu, {**_MUON, "blocks": 2}),
+        case("SNSU", {**_MUON, "blocks": 2}),
         robn,
         robn.with_settings("gaussian basis", basis="gaussian"),
         robn.with_settings("haar basis", basis="haar"),
-        case("OAM", equations.oam_attention, {**_OAM, "warmup_steps": 2, "max_grad_norm": 2.0}),
-        case("LionK", equations.unit_rows, {**_LION, "potential": RowNorms(), "adamw": _ADAMW}),
+        case("OAM", {**_OAM, "warmup_steps": 2, "max_grad_norm": 2.0}),
+        case("LionK", {**_LION, "potential": RowNorms(), "adamw": _ADAMW}),
     ]
     if device.type != "cpu":
         cases.append(replace(muon, label="Muon, side 2048", large=_HUGE))

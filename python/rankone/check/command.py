@@ -1,23 +1,21 @@
 """Runs every probe and the timing, and gathers the plain data that `--json` prints."""
 
-import functools
 import platform
 import statistics
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 import rankone
-from rankone.check.cases import cases_for
+from rankone._tools.devices import choose_device, hardware_name, why_no_kernels
+from rankone._tools.errors import with_type
+from rankone._tools.output import Record, progress, to_json
+from rankone.check.cases import Case, cases_for
 from rankone.check.probes import Probe, Subject, probes_for
-from rankone.check.table import Record, as_table
-from rankone.check.timing import PEERS, Stopwatch
-from rankone.recipes.common.devices import choose_device, hardware_name
-from rankone.recipes.common.errors import first_line
-from rankone.recipes.common.storage import to_json
+from rankone.check.table import as_table
+from rankone.check.timing import PEERS, Factory, Stopwatch
 
 _FORMAT_VERSION = 1
 # The other path must be this many times as fast as the default to be worth an argument.
@@ -34,23 +32,25 @@ def run_check(device_name: str, as_json: bool) -> int:
 
 
 def _check(device: torch.device) -> Record:
-    machine = _describe(device)
-    subjects = [Subject(case, device) for case in cases_for(device)]
+    # Before any step, since a faulty kernel can leave a GPU unable to say its name.
+    hardware = hardware_name(device)
+    cases = cases_for(device)
+    subjects = [Subject(case, device) for case in cases]
     # The portable path goes first, since a faulty kernel can leave a GPU unusable.
     checks = list(_check_path("portable", subjects, device))
     paths = ["portable"]
-    if not (missing := _why_no_kernels(device)):
+    if not (missing := why_no_kernels(device)):
         checks += _check_path("fused", subjects, device)
         paths.append("fused")
     sound = [path for path in paths if all(c["passed"] for c in checks if c["path"] == path)]
     stopwatch = Stopwatch(device)
-    timings = list(_time(stopwatch, subjects, sound))
+    timings = list(_time(stopwatch, cases, sound))
     sound = [path for path in sound if not any(t["problem"] for t in timings if t["path"] == path)]
     path, advice = _advise("fused" if device.type == "cpu" else "portable", sound, timings)
     return {
         "format_version": _FORMAT_VERSION,
         "passed": sound == paths,
-        "machine": machine,
+        "machine": _describe(device, hardware),
         "no_fused_path": missing,
         "checks": checks,
         "workload": stopwatch.workload,
@@ -60,7 +60,7 @@ def _check(device: torch.device) -> Record:
     }
 
 
-def _describe(device: torch.device) -> Record:
+def _describe(device: torch.device, hardware: str) -> Record:
     build = rankone.build_info()
     return {
         "rankone": build["version"],
@@ -68,29 +68,15 @@ def _describe(device: torch.device) -> Record:
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "device": str(device),
-        "hardware": hardware_name(device),
+        "hardware": hardware,
         "threads": torch.get_num_threads(),
         "cpu_kernels": build["isa"],
         "cuda_kernels": build["cuda"],
     }
 
 
-def _why_no_kernels(device: torch.device) -> str | None:
-    if device.type == "cpu":
-        return None
-    try:
-        weight = torch.nn.Parameter(torch.zeros(8, device=device))
-        weight.grad = torch.ones_like(weight)
-        rankone.Lion([("a weight", weight)], fused=True).step()
-    except ValueError as refusal:
-        return first_line(refusal)
-    except RuntimeError:
-        pass  # There are kernels, and the probes will show what is wrong with them.
-    return None
-
-
 def _check_path(path: str, subjects: list[Subject], device: torch.device) -> Iterator[Record]:
-    print(f"Checking the {path} path on {device}", file=sys.stderr, flush=True)
+    progress(f"Checking the {path} path on {device}")
     for name, probe in probes_for(device).items():
         for subject in subjects:
             if outcome := _ask(probe, subject, path):
@@ -101,7 +87,7 @@ def _ask(probe: Probe, subject: Subject, path: str) -> Record | None:
     try:
         finding = probe(subject, path == "fused")
     except Exception as error:  # Whatever goes wrong is a finding, and the other probes still run.
-        return {"passed": False, "error": None, "limit": None, "problem": _problem(error)}
+        return {"passed": False, "error": None, "limit": None, "problem": with_type(error)}
     if finding is None:
         return None
     passed = finding.error <= finding.limit  # False for NaN.
@@ -114,28 +100,21 @@ def _ask(probe: Probe, subject: Subject, path: str) -> Record | None:
     }
 
 
-def _problem(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
-
-
-def _time(stopwatch: Stopwatch, subjects: list[Subject], paths: list[str]) -> Iterator[Record]:
-    def timed(name: str, path: str | None, measure: Callable[[], float]) -> Record:
+def _time(stopwatch: Stopwatch, cases: list[Case], paths: list[str]) -> Iterator[Record]:
+    def timed(name: str, path: str | None, factory: Factory, **settings: Any) -> Record:
         try:
-            return {"case": name, "path": path, "milliseconds": measure(), "problem": None}
+            milliseconds, problem = stopwatch.milliseconds(factory, **settings), None
         except Exception as error:
-            return {"case": name, "path": path, "milliseconds": None, "problem": _problem(error)}
+            milliseconds, problem = None, with_type(error)
+        return {"case": name, "path": path, "milliseconds": milliseconds, "problem": problem}
 
     for name, peer in PEERS.items() if paths else ():
-        yield timed(name, None, functools.partial(stopwatch.milliseconds, peer))
-    for case in (subject.case for subject in subjects):
+        yield timed(name, None, peer)
+    for case in cases:
         # Each optimizer once, at its defaults. LionK has no default potential.
         if case.label == case.optimizer and "potential" not in case.settings:
-            optimizer: Any = getattr(rankone, case.optimizer)
             for path in paths:
-                measure = functools.partial(
-                    stopwatch.milliseconds, optimizer, fused=path == "fused"
-                )
-                yield timed(case.label, path, measure)
+                yield timed(case.label, path, getattr(rankone, case.label), fused=path == "fused")
 
 
 def _advise(default: str, sound: list[str], timings: list[Record]) -> tuple[str | None, str]:

@@ -1,16 +1,15 @@
 """Seeded gradients for a case's model, and the steps that the equations take with them."""
 
 import functools
-import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import rankone
-from rankone.check import equations
+from rankone.check import reference
 from rankone.check.cases import ATTENTION_HEADS, Case, Model, Shape, role_of
 
 # The gradients' norms, a step each: OAM clips only the last.
@@ -24,27 +23,18 @@ class Move:
     """One step of some rows of a weight, which is read as a matrix."""
 
     rows: slice
+    rule: reference.Rule
+    step: int
     direction: Tensor
-    lr: float
-    weight_decay: float
-    is_cautious: bool
     # False where the step depends on the sign of a number that rounding could tip.
     is_certain: Tensor
 
     def change(self, before: Tensor) -> Tensor:
-        decayed = before * (self.direction * before >= 0) if self.is_cautious else before
-        return -self.lr * (self.direction + self.weight_decay * decayed)
+        return self.rule.change(before, self.direction, self.step)
 
 
 def as_matrix(weight: Tensor) -> Tensor:
     return weight.detach().cpu().double().reshape(len(weight) if weight.ndim > 1 else 1, -1)
-
-
-def build_optimizer(case: Case, model: nn.Module, **settings: Any) -> torch.optim.Optimizer:
-    optimizer: torch.optim.Optimizer = getattr(rankone, case.optimizer)(
-        model, **{**case.settings, **settings}
-    )
-    return optimizer
 
 
 class Expected:
@@ -67,8 +57,8 @@ class Expected:
     def moves(self) -> dict[str, list[list[Move]]]:
         """For each weight and each of its parts, a move a step."""
         return {
-            name: list(self._moves_of_parts(name, weight, index))
-            for index, (name, weight) in enumerate(self.model.named_parameters())
+            name: list(self._moves_of_parts(name, index))
+            for index, name in enumerate(self.gradients)
         }
 
     def start(self, name: str, size: float) -> Tensor:
@@ -78,62 +68,66 @@ class Expected:
             values[first.rows] *= size * first.direction.square().mean().sqrt()
         return values.view_as(self.noise[name])
 
-    def _moves_of_parts(self, name: str, weight: Tensor, index: int) -> Iterator[list[Move]]:
-        parts = self._parts(name, weight)
+    def _moves_of_parts(self, name: str, index: int) -> Iterator[list[Move]]:
         gradients = [as_matrix(gradient) for gradient in self.gradients[name]]
-        height = len(gradients[0]) // len(parts)
-        for block, (rule, settings) in enumerate(parts):
+        rules = self._rules(name, index)
+        height = len(gradients[0]) // len(rules)
+        for block, rule in enumerate(rules):
             rows = slice(block * height, (block + 1) * height)
-            own = [gradient[rows] for gradient in gradients]
-            basis_at = functools.partial(_basis, settings, own[0], index, block)
-            matrix = equations.Matrix(own, settings, (height, own[0].shape[1]), basis_at)
-            decay = (settings["weight_decay"], settings.get("cautious_decay", False))
-            directions = list(rule(matrix))
-            certain = _certain_entries(rule, matrix, directions)
-            yield [
-                Move(rows, directions[step], _rate(settings, step + 1), *decay, certain[step])
-                for step in range(STEPS)
-            ]
+            moves = []
+            for step, gradient in enumerate(gradients, start=1):
+                direction = rule.direction(gradient[rows], step)
+                moves.append(Move(rows, rule, step, direction, _certain_entries(rule, direction)))
+            yield moves
 
-    def _parts(self, name: str, weight: Tensor) -> list[tuple[equations.Rule, Mapping[str, Any]]]:
-        """The rule and settings of each of the weight's equal parts, as docs/api.md routes it."""
-        rule, settings = self.case.rule, self.case.settings
-        if self.case.optimizer == "OAM":
-            query = (rule, {**settings, "lr": settings["attention_lr"], "weight_decay": 0})
-            other = (equations.oam_adam, settings)
-            return [query, query, other] if name == "attention.in_proj_weight" else [other]
-        if self.case.optimizer != "Lion" and (role := role_of(name, weight)):
+    def _rules(self, name: str, index: int) -> list[reference.Rule]:
+        """A rule for each of the weight's equal parts, as docs/routing.md assigns them."""
+        optimizer, settings = self.case.optimizer, self.case.settings
+        weight, is_qkv = self.noise[name], name == "attention.in_proj_weight"
+        if optimizer == "OAM":
+            parts = (True, True, False) if is_qkv else (False,)
+            return [_rule("OAM", {**settings, "attention": each}) for each in parts]
+        if optimizer != "Lion" and (role := role_of(name, weight)):
             decay = 0 if role == "vector" else settings["weight_decay"]
             own = {"weight_decay": decay, **settings["adamw"], **settings["adamw"].get(role, {})}
-            return [(equations.adamw, {**settings, **own})]
-        split = settings.get("split_attention") if name == "attention.in_proj_weight" else None
-        return [(rule, settings)] * _PARTS_OF_ATTENTION[split]
+            return [_rule("AdamW", {**settings, **own})]
+        if optimizer == "ROBN":
+            draw = functools.partial(_basis, settings, as_matrix(weight), index)
+            return [_rule("ROBN", {**settings, "draw": draw})]
+        if optimizer == "LionK":
+            return [_rule("LionK", {**settings, "subgradient": _unit_rows})]
+        split = settings.get("split_attention") if is_qkv else None
+        return [_rule(optimizer, settings) for _ in range(_PARTS_OF_ATTENTION[split])]
 
 
-def _rate(settings: Mapping[str, Any], step: int) -> float:
-    return float(settings["lr"] * min(1, step / settings.get("warmup_steps", 1)))
+def _rule(name: str, settings: Mapping[str, Any]) -> reference.Rule:
+    """The reference's rule of that name, with the settings that are terms of its equations."""
+    kind: type[reference.Rule] = getattr(reference, name)
+    terms = {field.name for field in fields(kind)}
+    return kind(**{key: value for key, value in settings.items() if key in terms})
 
 
-def _basis(settings: Mapping[str, Any], like: Tensor, index: int, block: int, step: int) -> Tensor:
+def _unit_rows(n: Tensor) -> Tensor:
+    return torch.div(n, n.norm(dim=1, keepdim=True))
+
+
+def _basis(settings: Mapping[str, Any], like: Tensor, index: int, size: int, step: int) -> Tensor:
+    """All that is taken from the library: ROBN's random basis, as the CPU draws it."""
     potential = rankone.potentials.RowNorm(settings["basis"], settings["seed"])
-    basis = potential.draw_basis(like, step=step, index=index, block=block)
+    basis = potential.draw_basis(like, step=step, index=index)
     # Five Newton–Schulz steps leave a Gaussian matrix only roughly orthogonal.
-    identity = torch.eye(len(basis), dtype=basis.dtype)
+    identity = torch.eye(size, dtype=basis.dtype)
     if settings["basis"] != "gaussian" and not torch.allclose(basis.T @ basis, identity):
-        raise ArithmeticError(f"the {settings['basis']} basis of {len(basis)} is not orthogonal")
+        raise ArithmeticError(f"the {settings['basis']} basis of {size} is not orthogonal")
     return basis
 
 
-def _certain_entries(
-    rule: equations.Rule, matrix: equations.Matrix, directions: list[Tensor]
-) -> list[Tensor]:
+def _certain_entries(rule: reference.Rule, direction: Tensor) -> Tensor:
     def above(share: float, values: Tensor) -> Tensor:
-        is_above: Tensor = values.abs() > share * values.norm() / math.sqrt(values.numel())
-        return is_above
+        return values.abs() > share * values.square().mean().sqrt()
 
-    if rule is equations.lion:
-        look_aheads = equations.look_aheads(matrix.gradients, matrix.settings["betas"])
-        return [above(1e-5, n) for n in look_aheads]
-    if matrix.settings.get("cautious_decay"):
-        return [above(0.1, direction) for direction in directions]
-    return [torch.ones_like(direction, dtype=torch.bool) for direction in directions]
+    if isinstance(rule, reference.Lion):
+        return above(1e-5, rule.look_ahead)
+    if rule.cautious_decay:
+        return above(0.1, direction)
+    return torch.ones_like(direction, dtype=torch.bool)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rankone.check.cases import Case
-from rankone.check.expected import STEPS, Expected, Move, as_matrix, build_optimizer
+from rankone.check.expected import STEPS, Expected, Move, as_matrix
 
 _DTYPES = (torch.float32, torch.bfloat16)
 _FLOAT32_LIMIT = 1e-3
@@ -65,7 +65,7 @@ class _Run:
         self.weights = dict(self.model.named_parameters())
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight)
-        self.optimizer = build_optimizer(expected.case, self.model, **settings)
+        self.optimizer = expected.case.build(self.model, **settings)
         self.start = self.values()
 
     def values(self) -> dict[str, Tensor]:
@@ -152,7 +152,7 @@ def rounding(subject: Subject, fused: bool) -> Finding:
     def errors() -> Iterator[tuple[float, str]]:
         for where, move, before, after in run.follow(1):
             if before.numel() >= _ROUNDING_ENTRIES:
-                change = -move.lr * move.direction
+                change = move.change(torch.zeros_like(before))  # Without the decay.
                 arrived = ((after - before) * change).sum() / change.square().sum()
                 yield abs(arrived.item() - 1), where
 

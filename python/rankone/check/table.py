@@ -1,8 +1,6 @@
 """The report as one Markdown table, in ASCII, which reads as well in a terminal as in an issue."""
 
-from typing import Any
-
-Record = dict[str, Any]
+from rankone._tools.output import Record, table
 
 _MOST_PROBLEMS = 12
 
@@ -14,7 +12,7 @@ def as_table(report: Record) -> str:
         "{device}: {hardware}; {threads} threads; CPU kernels: {cpu_kernels}; "
         "CUDA kernels: {cuda_kernels}".format(**machine),
         "",
-        *_aligned(_rows(report)),
+        _grid(report),
         "",
         "Errors are relative to the step that the float64 equations take.",
         f"Times are on {report['workload']}.",
@@ -33,7 +31,7 @@ def as_table(report: Record) -> str:
     return "\n".join([*lines, *problems, "", f"{verdict} {report['advice']}"])
 
 
-def _rows(report: Record) -> list[list[str]]:
+def _grid(report: Record) -> str:
     rows: dict[tuple[str, str | None], dict[str, str]] = {}
     for check in report["checks"]:
         rows.setdefault((check["case"], check["path"]), {})[check["check"]] = _cell(check)
@@ -47,19 +45,14 @@ def _rows(report: Record) -> list[list[str]]:
             cells["x AdamW"] = f"{time / adamw:.2f}"
     headings += ["ms", "x AdamW"]
     cases = list(dict.fromkeys(case for case, _ in rows))
-    return [["optimizer", "path", *headings]] + [
+    lines = [
         [case, path or "-", *(rows[case, path].get(heading, "-") for heading in headings)]
         for case, path in sorted(rows, key=lambda key: cases.index(key[0]))
     ]
+    return table(["optimizer", "path", *headings], lines, text_columns=2)
 
 
 def _cell(check: Record) -> str:
     if not check["passed"]:
         return "FAIL"
     return f"{check['error']:.0e}" if check["error"] else "ok"
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]

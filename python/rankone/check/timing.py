@@ -2,12 +2,13 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+
+from rankone._tools.devices import seconds_for
 
 Factory = Callable[..., torch.optim.Optimizer]
 PEERS: dict[str, Factory] = {
@@ -36,12 +37,12 @@ class Stopwatch:
     def milliseconds(self, factory: Factory, **settings: Any) -> float:
         """The median step, after a first one that creates the state."""
         optimizer = factory(self._weights, **settings)
-        first = self._time(optimizer)
+        first = seconds_for(optimizer.step, self._device)
         if first > _TOO_SLOW_TO_REPEAT_SECONDS and self._device.type == "cpu":
             return 1000 * first
         times: list[float] = []
         while len(times) < _FEWEST_STEPS or sum(times) < _SECONDS_EACH:
-            times.append(self._time(optimizer))
+            times.append(seconds_for(optimizer.step, self._device))
         return 1000 * statistics.median(times)
 
     @functools.cached_property
@@ -52,14 +53,3 @@ class Stopwatch:
             weight.grad = torch.randn_like(weight)
             weights.append((name, weight))
         return weights
-
-    def _time(self, optimizer: torch.optim.Optimizer) -> float:
-        started = self._clock()
-        optimizer.step()
-        return self._clock() - started
-
-    def _clock(self) -> float:
-        if self._device.type != "cpu":
-            # The command has made it the current one. MPS's function takes no device.
-            torch.get_device_module(self._device).synchronize()
-        return time.perf_counter()

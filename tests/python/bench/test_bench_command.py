@@ -3,14 +3,15 @@
 import argparse
 import dataclasses
 import json
+import sys
 
 import pytest
 import torch
 
-from rankone import bench
-from rankone.bench import machine, plain, suite, trial
+from rankone.bench import machine, options, plain, ranks, suite, trial
 from rankone.bench.contenders import Contender, contenders
 from rankone.bench.workloads import MODELS, STEPS, Model
+from rankone.cli import main
 
 QUICK = "--models small --layers 3 --repeats 2 --budget 1000"
 
@@ -21,10 +22,8 @@ def command(capsys, monkeypatch):
     monkeypatch.setattr(suite, "measure_machine", lambda device: limits)
 
     def run(arguments):
-        parser = argparse.ArgumentParser()
-        bench.add_arguments(parser)
         try:
-            status = bench.run(parser.parse_args([*QUICK.split(), *arguments.split()]))
+            status = main(["bench", *QUICK.split(), *arguments.split()])
         except SystemExit as refusal:
             status = refusal.code
         return status, *capsys.readouterr()
@@ -45,7 +44,7 @@ def set_lion_peers(monkeypatch):
             peers = [dataclasses.replace(model, name=n, **c) for n, c in changes_by_name.items()]
             return found[:3] + peers
 
-        monkeypatch.setattr(suite, "contenders", with_peers)
+        monkeypatch.setattr(options, "contenders", with_peers)
 
     return set_peers
 
@@ -138,7 +137,7 @@ def test_the_rational_form_has_a_headline_of_its_own(command, clock):
     status, output, _ = command("--steps muon --contenders rankone-rational plain-fp32")
     assert status == 0, output
     assert "rankone is 4.00x as fast as plain-fp32" in output
-    assert "rankone-rational is 8.00x as fast as plain-fp32." in output
+    assert "rankone-rational is 8.00x as fast as plain-fp32, the fastest rival." in output
 
 
 def test_contenders_take_turns(command, clock, set_lion_peers):
@@ -175,8 +174,35 @@ def test_missing_and_failing_peers_are_reported(command, set_lion_peers):
     set_lion_peers(missing={"package": "a_package_that_is_not_there"}, broken={"make": fail})
     status, output, _ = command("--steps lion")
     assert status == 0
-    assert "missing: not installed" in output
+    assert "missing: not installed: pip install a-package-that-is-not-there" in output
     assert "broken: failed: RuntimeError: no kernel for this device" in output
+
+
+def test_timm_is_optional(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    status, output, _ = command("--steps muon lion --contenders timm plain-fp32 --json")
+    results = json.loads(output)
+    assert (status, results["peer_versions"]) == (0, {})
+    for race in results["races"]:
+        assert race["absent"] == {"timm": "not installed: pip install timm"}
+        assert race["fastest_other"] == "plain-fp32"
+
+
+def test_a_result_that_is_not_finite_is_null_in_json(command, set_lion_peers):
+    set_lion_peers(nan={"make": lambda weights: plain.Plain(weights, lambda n: n * torch.nan)})
+    status, output, _ = command("--steps lion --json")
+    row = json.loads(output)["races"][0]["rows"][-1]
+    assert (status, row["contender"], row["error"], row["agrees"]) == (1, "nan", None, False)
+
+
+def test_the_table_for_ranks():
+    row = {"model": "small", "step": "muon", "matrices": 4, "parallel": "ddp", "speedup": 1.5}
+    row |= {"median_seconds": 2.0, "samples_seconds": [1.5, 2.0, 2.5], "flops": [1, 3]}
+    row |= {"bytes_sent": [8, 4096], "collectives": [3, 2], "error": torch.nan, "agrees": False}
+    build = {"threads": 1, "version": "1", "torch": "2"}
+    scaling = {"device": "cpu", "ranks": 2, "backend": "gloo", "build": build, "rows": [row]}
+    cells = [cell.strip() for cell in ranks.as_table(scaling).splitlines()[4].split("|")[2:-1]]
+    assert cells == ["2.00 s", "50%", "1.50x", "4,096 B", "3", "75%", "not finite DISAGREES"]
 
 
 def test_a_result_that_disagrees_fails_the_run(command, set_lion_peers):
@@ -211,9 +237,10 @@ def test_the_chart(command, tmp_path):
         ("--budget nan", "--budget: expected a positive number, got 'nan'"),
         ("--steps moun", "invalid choice: 'moun'"),
         ("--contenders tim", "--contenders has no 'tim'"),
-        ("--device abacus", "--device abacus cannot be used"),
-        ("--device cuda:99", "--device cuda:99 cannot be used"),
-        ("--device meta", "--device meta cannot be used"),
+        ("--device abacus", "device 'abacus' is not available"),
+        ("--device cuda:99", "device 'cuda:99' is not available"),
+        ("--device meta", "device 'meta' is not available"),
+        ("--ranks 2", "--ranks takes no --budget"),
         ("--chart speed.txt", "--chart must name a .png file, got speed.txt"),
         ("--chart no/such/speed.png", "does not exist"),
     ],

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import rankone
-import reference
 from rankone.bench import plain
 from rankone.bench.contenders import contenders
 from rankone.bench.memory import peak_extra_bytes
 from rankone.bench.trial import Arena, Trial
 from rankone.bench.workloads import MODELS, STEPS, Model
+from rankone.check import reference
 from spectra import relative_error, sample
 from trajectory import assert_within, follow, make_weights
 
@@ -35,13 +35,13 @@ def test_every_optimizer_with_a_step_of_its_own_is_timed():
     del expected["oam"], expected["lionk"]
     assert {step.partition("-")[0] for step in STEPS} == {*expected, "adamw"}
     for step, constructor in expected.items():
-        ours = contenders(step, CPU, torch.float32)[0]
+        ours = contenders(step, CPU, "float32")[0]
         assert type(ours.make(make_weights(SHAPES, CPU))) is constructor
 
 
 @pytest.mark.parametrize(
     "contender",
-    [c for step in RULES for c in contenders(step, CPU, torch.float32) if not c.is_option],
+    [c for step in RULES for c in contenders(step, CPU, "float32") if not c.is_option],
     ids=lambda contender: f"{contender.step}-{contender.name}",
 )
 def test_each_contender_follows_the_papers_for_several_steps(contender, monkeypatch):
@@ -62,12 +62,12 @@ def test_each_contender_follows_the_papers_for_several_steps(contender, monkeypa
 
 @pytest.mark.parametrize(
     "option",
-    [c for step in RULES for c in contenders(step, CPU, torch.float32) if c.is_option],
+    [c for step in RULES for c in contenders(step, CPU, "float32") if c.is_option],
     ids=lambda contender: f"{contender.step}-{contender.name}",
 )
 def test_each_option_is_in_effect_and_agrees_with_its_plain_equations(option):
     arena = Arena(Model(((384, 128), (64, 128)), layers=1), CPU, denormal=None)
-    default = contenders(option.step, CPU, torch.float32)[0]
+    default = contenders(option.step, CPU, "float32")[0]
     trial = Trial(option, arena, range(2))
     assert trial.error < 1e-3
     if option.name.endswith("state"):
@@ -108,7 +108,7 @@ def test_the_check_catches_one_wrong_matrix(step, fault):
         optimizer.register_step_pre_hook(spoil)
         return optimizer
 
-    honest = contenders(step, CPU, torch.float32)[0]
+    honest = contenders(step, CPU, "float32")[0]
     arena = Arena(Model(((64, 32),), layers=3), CPU, denormal=None)
     assert Trial(honest, arena, range(3)).error < 0.05
     assert Trial(dataclasses.replace(honest, make=make), arena, range(3)).error > 0.5

@@ -1,16 +1,15 @@
 """`rankone bench --predict`: the counts, the model's arithmetic, and what it says of Muon."""
 
-import argparse
 import dataclasses
 import json
 
 import pytest
 import torch
 
-from rankone import bench
 from rankone.bench.counting import Count, Product, Work, bytes_of, count
 from rankone.bench.prediction import H100, times_of
 from rankone.bench.workloads import STEPS
+from rankone.cli import main
 
 GPU = dataclasses.replace(
     H100,
@@ -26,10 +25,7 @@ GPU = dataclasses.replace(
 @pytest.fixture
 def command(capsys):
     def run(arguments):
-        parser = argparse.ArgumentParser()
-        bench.add_arguments(parser)
-        status = bench.run(parser.parse_args(["--predict", *arguments.split()]))
-        return status, *capsys.readouterr()
+        return main(["bench", "--predict", *arguments.split()]), *capsys.readouterr()
 
     return run
 
@@ -80,8 +76,8 @@ def test_a_list_operator_is_as_many_launches_as_cuda_needs(tensors, launches):
 
 def test_the_slower_of_host_and_device_sets_the_time():
     tiny, large = Work("tiny", bytes=1), Work("large", bytes=100)
-    assert dataclasses.astuple(times_of(Count([tiny] * 3), GPU)) == (30, 0, 6, 32)
-    assert dataclasses.astuple(times_of(Count([large] * 3), GPU)) == (30, 0, 300, 310)
+    assert times_of(Count([tiny] * 3), GPU) == (30, 0, 6, 32)
+    assert times_of(Count([large] * 3), GPU) == (30, 0, 300, 310)
     # The host runs ahead during a large kernel, but cannot make up for a slow start.
     assert times_of(Count([large, tiny, tiny]), GPU).step == 114
     assert times_of(Count([tiny, tiny, large]), GPU).step == 130

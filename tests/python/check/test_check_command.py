@@ -233,7 +233,7 @@ def test_every_case_passes_on_the_stand_in(on_stand_in, device, monkeypatch, cap
 
 
 def test_a_device_without_kernels_checks_the_portable_path(check, monkeypatch):
-    monkeypatch.setattr(command, "_why_no_kernels", lambda device: "none were built")
+    monkeypatch.setattr(command, "why_no_kernels", lambda device: "none were built")
     status, report = check("Lion", "--json")
     assert (status, report["no_fused_path"]) == (0, "none were built")
     assert {each["path"] for each in report["checks"]} == {"portable"}

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rankone
-import reference
 from optim_cases import routing_optimizers
+from rankone.check import reference
 from trajectory import (
     DENSE_BASIS_PRESETS,
     NEWTON_SCHULZ_PRESETS,

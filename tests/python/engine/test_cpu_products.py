@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import rankone
-import reference
+from rankone.check import reference
 from spectra import gaussian, relative_error, sample
 from trajectory import first_directions
 

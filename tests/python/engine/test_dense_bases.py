@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rankone import _C
-from reference import newton_schulz
+from rankone.check.reference import newton_schulz
 from spectra import gaussian, relative_error
 
 

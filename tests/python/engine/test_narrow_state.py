@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import rankone
-import reference
 from optim_cases import every_optimizer, kept, takes
 from spectra import gaussian, relative_error
 from trajectory import (
@@ -17,6 +16,7 @@ from trajectory import (
     make_optimizer,
     make_rule,
     make_weights,
+    matrices,
     set_gradients,
 )
 
@@ -60,7 +60,7 @@ def test_follows_the_equations_from_its_rounded_momentum(preset, case, dtype, de
     summed = 1 / (1 - 0.95) if preset == "robn-hadamard" else 1  # The paper keeps a sum.
 
     def read(tensor):
-        return reference.matrices(tensor.detach().to("cpu", torch.float64, copy=True), **layout)
+        return matrices(tensor.detach().to("cpu", torch.float64, copy=True), **layout)
 
     rules, updates = {}, []
     for step in (1, 2, 3):
@@ -72,13 +72,11 @@ def test_follows_the_equations_from_its_rounded_momentum(preset, case, dtype, de
             assert state[momentum_name(state)].dtype == dtype
             kept = map(read, momentum_and_spacing(state))
             for block, each in enumerate(zip(*before[index], read(weight), *kept, strict=True)):
-                *matrices, momentum, spacing = each
+                *values, momentum, spacing = each
                 rule = rules.setdefault(
                     (index, block), make_rule(preset, weight, index, block, **options)
                 )
-                updates.append(
-                    compare_step(rule, step, *matrices, torch.float32, f"{index} {block}")
-                )
+                updates.append(compare_step(rule, step, *values, torch.float32, f"{index} {block}"))
                 slack = 1e-5 * momentum.abs().max()
                 assert ((momentum - rule.m / summed).abs() <= spacing + slack).all()
                 rule.m = momentum * summed

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rankone
-import reference
+from rankone.check import reference
 from spectra import SINGULAR_VALUES, relative_error, sample
 from trajectory import (
     TOLERANCE,
@@ -14,6 +14,7 @@ from trajectory import (
     follow,
     follow_preset,
     make_weights,
+    matrices,
     torch_muon_direction,
 )
 
@@ -44,7 +45,7 @@ def test_orthogonalize_follows_the_equations(options, dtype, device, fused):
         result = rankone.orthogonalize(batch, ns_dtype=dtype, fused=fused, **options)
         assert (result.shape, result.dtype, result.device) == (batch.shape, dtype, batch.device)
         assert torch.equal(batch, original)
-        pairs = (reference.matrices(x, "stack") for x in (batch, result))
+        pairs = (matrices(x, "stack") for x in (batch, result))
         for matrix, actual in zip(*pairs, strict=True):
             expected = reference.newton_schulz(matrix, **options)
             assert relative_error(actual, expected) <= TOLERANCE[dtype]

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rankone
-import reference
 from optim_cases import every_optimizer, takes
 from rankone.bench.counting import bytes_of, count, count_step, meta_weights
 from rankone.bench.workloads import MODELS
+from rankone.check import reference
 from spectra import gaussian, relative_error
 
 aten = torch.ops.aten

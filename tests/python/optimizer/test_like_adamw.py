@@ -8,8 +8,8 @@ import torch
 from torch.optim import lr_scheduler as torchs
 
 import rankone
-import reference
 from optim_cases import Net, clones, set_grads
+from rankone.check import reference
 
 STEPS = 9
 MATRICES = {"q_proj.weight", "qkv.weight", "up.weight"}
