@@ -146,6 +146,30 @@ _PRESETS = {
             "oam": {"lr": 5.7e-3},
         },
     ),
+    ("vit", "long"): _Preset(
+        settings={
+            "width": 48,
+            "layers": 2,
+            "heads": 4,
+            "ffn_width": 96,
+            "train_samples": 1280,
+            "mixup": 0.8,
+            "cutmix": 1.0,
+            "label_smoothing": 0.1,
+            "drop_path": 0.1,
+            "batch_size": 64,
+            "epochs": 150.0,
+            "warmup": 7 / 150,
+            "eval_samples": 4000,
+            "evaluations": 15,
+        },
+        rates=_rates(adamw=4e-3, normalizedsgd=4e-3, lion=5e-4, muon=4e-3, robn=4e-3, oam=2e-3),
+        adamw_group={"lr": 4e-3, "eps": 1e-9, "betas": (0.9, 0.999), "weight_decay": 0.1},
+        options={
+            "adamw": {"eps": 1e-9},
+            **{name: {"weight_decay": 0.1} for name in _WITH_ADAMW_GROUP},
+        },
+    ),
     ("vit", "paper"): _Preset(
         settings={
             "width": 768,

@@ -16,7 +16,7 @@ from rankone.recipes.common.errors import RecipeError
 CLASS_NAMES = {name.lower(): name for name in ("AdamW", *rankone.optimizers.ALL) if name != "LionK"}
 OPTIMIZERS = tuple(CLASS_NAMES)
 OWN_TASK = "own"
-PRESET_NAMES = ("small", "medium", "paper", "finetune")
+PRESET_NAMES = ("small", "medium", "long", "paper", "finetune")
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
@@ -160,6 +160,7 @@ class LanguageSettings(TransformerSettings):
 class VisionSettings(TransformerSettings):
     image_size: int | None = _setting(_COUNT, None, most=2**14)
     patch_size: int | None = _setting(_COUNT, None, most=2**14)
+    train_samples: int | None = _setting(_COUNT, None)
     rgb: bool = _setting(_FLAG, False)
     augment: bool = _setting(_FLAG, False)
     mixup: float = _setting(_AMOUNT, 0.0)

@@ -69,6 +69,8 @@ def axes_of(centre: Settings, fixed: Sequence[str], factor: float) -> list[Axis]
         axes.append(_geometric("attention_lr", options.get("attention_lr", _ATTENTION_LR), factor))
     if "adamw.lr" in options and "adamw.lr" not in fixed:
         axes.append(_geometric("adamw.lr", options["adamw.lr"], factor))
+    if name not in _BETAS and "weight_decay" in options and "weight_decay" not in fixed:
+        axes.append(_decay(options["weight_decay"]))
     return [_geometric("lr", centre.lr, factor), *axes]
 
 

@@ -57,6 +57,11 @@ def hold_out(size: int, fraction: float) -> tuple[Indices, Indices]:
     return np.sort(shuffled[count:]), np.sort(shuffled[:count])
 
 
+def subset(size: int, count: int) -> Indices:
+    """At most `count` indices, picked at random. Every seed gets the same."""
+    return np.sort(np.random.default_rng(0).permutation(size)[:count])
+
+
 @functools.lru_cache(maxsize=2)
 def _shuffle(size: int, seed: int, epoch: int) -> Indices:
     return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(size)

@@ -1,5 +1,6 @@
 """A vision transformer that classifies images."""
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torchvision.transforms import v2
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import VisionSettings
 from rankone.recipes.data.images import Images, load_images
-from rankone.recipes.data.order import Indices
+from rankone.recipes.data.order import Indices, subset
 from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -29,6 +30,9 @@ class VisionTask(BuiltInTask):
         self._settings = settings
         self._images = images = load_images(settings.data, settings.val_fraction)
         self._classes = images.classes
+        if settings.train_samples:
+            train = images.train.take(subset(len(images.train), settings.train_samples))
+            self._images = images = dataclasses.replace(images, train=train)
         source = images.train.source
         shape = (3, _SIZE_FOR_FILES) if isinstance(source, list) else source.shape[1:]
         self._channels = 3 if settings.rgb else shape[0]
