@@ -4,7 +4,6 @@ rankone compare examples/python/task_finetune_encoder.py --preset finetune --ste
 """
 
 import ast
-import functools
 import sysconfig
 from pathlib import Path
 
@@ -22,20 +21,15 @@ def docstrings(package):
                 yield text
 
 
-@functools.cache  # The data functions are called once a run or more.
-def splits():
-    labels = {text: label for label, name in enumerate(PACKAGES) for text in docstrings(name)}
-    return random_split(list(labels.items()), [0.85, 0.15])
-
-
-@functools.cache
-def tokenizer():
-    return AutoTokenizer.from_pretrained(MODEL)
+# Slow loading goes at the top, which runs once for all the runs.
+LABELS = {text: label for label, name in enumerate(PACKAGES) for text in docstrings(name)}
+TRAIN, VAL = random_split(list(LABELS.items()), [0.85, 0.15])
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
 
 def collate(samples):
     texts, labels = zip(*samples, strict=True)
-    batch = tokenizer()(list(texts), padding=True, truncation=True, max_length=16)
+    batch = tokenizer(list(texts), padding=True, truncation=True, max_length=16)
     batch["labels"] = list(labels)
     return batch.convert_to_tensors("pt")
 
@@ -45,11 +39,11 @@ def model():
 
 
 def train_data():
-    return DataLoader(splits()[0], batch_size=16, shuffle=True, collate_fn=collate)
+    return DataLoader(TRAIN, batch_size=16, shuffle=True, collate_fn=collate)
 
 
 def val_data():
-    return DataLoader(splits()[1], batch_size=32, collate_fn=collate)
+    return DataLoader(VAL, batch_size=32, collate_fn=collate)
 
 
 def loss(model, batch):

@@ -11,11 +11,20 @@ import torch
 from PIL import Image
 
 from rankone.cli import main
-from rankone.recipes.common.settings import OPTIMIZERS
 from rankone.recipes.comparison.plan import Plan, Trial, new_choices
 from rankone.recipes.training.objectives import CrossEntropy
 from recipe_support import compare, error_line, metrics, press_ctrl_c, read_json, untimed
 
+DEFAULTS = [
+    "adamw",
+    "normalizedsgd",
+    "lion",
+    "muonadamw",
+    "normuonadamw",
+    "snsuadamw",
+    "robnadamw",
+    "oam",
+]
 SEARCH = ("--optimizers", "adamw", "robn:basis=haar", "--rates", 3, "--seeds", 2)
 
 
@@ -49,7 +58,7 @@ def searched(tmp_path_factory):
 
 
 def test_only_the_demo_is_quick_by_default():
-    demo = {"optimizers": list(OPTIMIZERS), "rates": 1, "seeds": 1}
+    demo = {"optimizers": DEFAULTS, "rates": 1, "seeds": 1}
     tuned = demo | {"rates": 3, "budget": 12, "seeds": 3}
     assert new_choices("lm", {}, {}) == demo
     assert new_choices("lm", {"data": "a.txt"}, {}) == tuned
@@ -63,7 +72,7 @@ def test_the_demo_can_run_twice(tmp_path, monkeypatch, capsys):
     assert compare("lm", None, "--optimizers", "lion") == 0
     assert compare("lm", None) == 0
     out, printed = tmp_path / "runs" / "compare-lm-2", capsys.readouterr().out
-    assert list(entries(out)) == list(OPTIMIZERS)
+    assert list(entries(out)) == DEFAULTS
     for entry in entries(out).values():
         assert re.search(rf"{entry['label']} .* {entry['val_loss']['mean']:.3f} ", printed)
         assert entry["edge"] is None
@@ -197,9 +206,9 @@ def test_parallel_runs_equal_serial_ones(searched, tmp_path):
     [
         (["--optimizers", "adamw", "robn:basis=fourier"], "fourier"),
         (["--optimizers", "muon", "Muon"], "names one twice"),
-        (["--rates", 10**9], "--rates must be from 1 to 25"),
-        (["--seeds", 0], "--seeds must be from 1"),
-        (["--rate-factor", "nan"], "--rate-factor must be from"),
+        (["--rates", 10**9], "rates should be less than or equal to 25"),
+        (["--seeds", 0], "seeds should be greater than 0"),
+        (["--rate-factor", "nan"], "rate_factor should be a finite number"),
         (["--jobs", 0], "--jobs must be from 1"),
         (["--jobs", 10**12], "--jobs must be from 1 to 1,024"),
     ],

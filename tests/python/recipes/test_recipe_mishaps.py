@@ -95,7 +95,7 @@ def test_no_edit_of_a_runs_file_ends_in_a_traceback(name, compared, tmp_path, ca
         (run / name).write_text(json.dumps(edited))
         status = main(command)
         complaint = capsys.readouterr().err
-        is_optional = key.endswith("accuracy") or key in ("basis_variation", "score_apart")
+        is_optional = key.endswith("accuracy") or key == "basis_variation"
         if status or (wrong is MISSING and not is_optional) or wrong == [{}]:
             assert (status, complaint.count("\n")) == (2, 1), (key, wrong)
             assert name in complaint, (key, wrong)
@@ -104,12 +104,12 @@ def test_no_edit_of_a_runs_file_ends_in_a_traceback(name, compared, tmp_path, ca
 @pytest.mark.parametrize(
     ("name", "edit", "words"),
     [
-        ("summary.json", {"val_loss": "low"}, "summary.json: val_loss cannot be 'low'"),
-        ("summary.json", {"val_loss": None}, "summary.json: val_loss cannot be None"),
-        ("summary.json", {"machine": {}}, "summary.json: machine: device is missing"),
-        ("settings.json", {"optimizer_options": [1]}, "optimizer_options must be an object"),
-        ("settings.json", {"steps": "6"}, "steps cannot be '6'"),
-        ("metrics.jsonl", {"seconds": "x"}, "metrics.jsonl: is damaged: step 0: seconds cannot"),
+        ("summary.json", {"val_loss": "low"}, "summary.json: val_loss should be a valid number"),
+        ("summary.json", {"val_loss": None}, "summary.json: val_loss should be a valid number"),
+        ("summary.json", {"machine": {}}, "summary.json: machine.device is missing"),
+        ("settings.json", {"optimizer_options": [1]}, "optimizer_options should be a valid dict"),
+        ("settings.json", {"steps": "6"}, "steps should be a valid integer, got '6'"),
+        ("metrics.jsonl", {"seconds": "x"}, "metrics.jsonl: is damaged: step 0: seconds should"),
     ],
 )
 def test_a_comparison_names_an_edited_run(name, edit, words, compared, tmp_path, capsys):

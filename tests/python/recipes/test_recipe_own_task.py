@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import itertools
+import json
+import re
 import runpy
 import shutil
 import textwrap
@@ -16,7 +18,8 @@ import torch
 import rankone.recipes
 from rankone.cli import main
 from rankone.recipes.common.presets import resolve
-from rankone.recipes.tasks.own import OwnTask, mapped
+from rankone.recipes.tasks import load_task
+from rankone.recipes.tasks.own import mapped
 from recipe_support import (
     assert_same_run,
     error_line,
@@ -94,7 +97,7 @@ def test_one_command_gives_a_report(write, tmp_path, monkeypatch, capsys):
     out = tmp_path / "runs" / "compare-my_task"
     results = read_json(out / "results.json")
     names = [entry["optimizer"] for entry in results["optimizers"]]
-    assert {"adamw", "muon"} <= {*names}
+    assert {"adamw", "muonadamw"} <= {*names}
     assert "oam" not in names  # The model has no attention.
     page = (out / "report.html").read_text()
     assert all(text in page for text in ("compared on my_task", "Accuracy, %", "Val size"))
@@ -126,6 +129,10 @@ SOURCES = {
                 rows = random.sample(range(40), 8)
                 yield X[rows] + 0.1 * torch.randn(8, 4), Y[rows]
         """,
+    "generators that both draw": """
+        def train_data(): yield from ((X[rows], Y[rows]) for rows in torch.randperm(40).split(10))
+        def val_data(): yield torch.randn(5, 4), Y[:5]
+        """,
     "generator of dicts that the loss empties": """
         BATCHES = [{"x": X[n::2], "y": {"label": Y[n::2]}, "id": "text"} for n in (0, 1)]
         def train_data(): yield from BATCHES
@@ -156,17 +163,18 @@ def test_a_split_in_both_functions_shares_nothing(training, validation, write):
         def train_data(): {training}(part(0))
         def val_data(): {validation}(part(1))
         """)
-    task = OwnTask(resolve("own", "small", "muon", {"task_file": str(file)}))
+    task = load_task(resolve("own", "small", "muon", {"task_file": str(file)}), file.parent)
     trained = set(itertools.islice(task.training(seed=1), 64))
     assert set(task.validation()) == set(range(20)) - trained
-    assert "split at the file's top" in task.data.notes[0]
 
 
-def test_a_generator_reshuffles_if_validation_draws_nothing(write):
-    file = write("def train_data(): yield from torch.randperm(20).tolist()")
-    task = OwnTask(resolve("own", "small", "muon", {"task_file": str(file)}))
-    first, second = (list(itertools.islice(task.training(seed), 40)) for seed in (0, 1))
-    assert first[:20] != first[20:]
+@pytest.mark.parametrize("validation", ["", "def val_data(): return [(torch.randn(5, 4), Y[:5])]"])
+def test_a_generator_reshuffles_whatever_validation_draws(validation, write):
+    file = write(f"def train_data(): yield from torch.randperm(20).tolist()\n{validation}")
+    task = load_task(resolve("own", "small", "muon", {"task_file": str(file)}), file.parent)
+    first, second = (list(itertools.islice(task.training(seed), 60)) for seed in (0, 1))
+    passes = {tuple(first[start : start + 20]) for start in (0, 20, 40)}
+    assert [sorted(each) for each in passes] == [list(range(20))] * 3
     assert first != second
 
 
@@ -185,6 +193,53 @@ def test_a_changed_task_does_not_resume(write, tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     status = train(write("X = 2 * X"), tmp_path / "run", "--resume")
     assert "the task's code" in error_line(status, capsys)
+
+
+@pytest.mark.parametrize("command", [train, compare])
+@pytest.mark.parametrize("changed", ["beside.py", "parts/__init__.py", "parts/inner.py"])
+def test_a_changed_import_does_not_resume(command, changed, write, tmp_path, capsys):
+    (tmp_path / "parts").mkdir()
+    files = {"beside.py": "from parts import WIDTH", "parts/__init__.py": "from .inner import *"}
+    for name, text in (files | {"parts/inner.py": "WIDTH = 4"}).items():
+        (tmp_path / name).write_text(text)
+    file = write("def model():\n    import beside\n    return nn.Linear(beside.WIDTH, 2)")
+    flags = ["--quick", "--optimizers", "lion"] * (command is compare)
+    assert command(file, tmp_path / "run", *flags) == 0
+    if command is train:
+        (tmp_path / "run/summary.json").unlink()
+    with (tmp_path / changed).open("a", buffering=1) as text:
+        text.write("\n# A comment is no change.\n")
+        assert command(file, tmp_path / "run", "--resume") == 0
+        text.write("SCALE = 2\n")
+    if command is train:
+        (tmp_path / "run/summary.json").unlink()
+    assert "the task's code" in error_line(command(file, tmp_path / "run", "--resume"), capsys)
+
+
+def test_a_run_of_0662c61_resumes_though_it_recorded_no_imports(tmp_path):
+    out = shutil.copytree(Path(__file__).parent / "fixtures" / "own-0662c61", tmp_path / "out")
+    file = out / "old_task.py"
+    settings = read_json(out / "settings.json") | {"task_file": str(file)}
+    (out / "settings.json").write_text(json.dumps(settings))
+    assert main(["train", str(file), "--optimizer", "adamw", "--out", str(out), "--resume"]) == 0
+    assert len(metrics(out)) == 7
+
+
+@pytest.mark.parametrize("command", [train, compare])
+@pytest.mark.parametrize(
+    "layer",
+    ["nn.Embedding(9, 2, sparse=True)", "Narrow()"],
+)
+def test_a_weight_that_an_optimizer_refuses_gets_one_line(command, layer, write, tmp_path, capsys):
+    file = write(f"""
+        class Narrow(nn.Embedding):
+            def __init__(self): super().__init__(9, 2, _weight=X[:9, :2].to(torch.float8_e5m2))
+            def forward(self, rows): return self.weight.float()[rows]
+        def model(): return {layer}
+        def loss(model, batch): return model(batch[1]).float().sum()
+        metrics = None
+        """)
+    assert re.search("refuses|cannot step", error_line(command(file, tmp_path / "run"), capsys))
 
 
 def test_epochs_count_batches(write, tmp_path):
@@ -220,7 +275,6 @@ def test_a_negative_loss_and_an_undefined_metric_are_no_divergence(write, tmp_pa
         ),
         ("def model():\n    nn.Linear(4, 2)", 0, "model() must return a module, not NoneType"),
         ("def model():\n    return nn.ReLU()", 0, "no trainable parameter"),
-        ("NET = nn.Linear(4, 2)\ndef model():\n    return NET", 1, "must make new weights"),
         ("def loss(model, batch):\n    return model(batch[0].T)", 1, "RuntimeError: mat1 and mat2"),
         ("def loss(model, batch):\n    return model(batch[0])", 0, "not a torch.float32 tensor of"),
         ("def loss(model, batch):\n    return 1.0", 0, "must return a scalar tensor, not a float"),
@@ -280,16 +334,16 @@ def test_a_file_imports_its_neighbours_and_is_not_main(write, tmp_path, capsys):
 
 
 class Recorded:
-    """A task that is an object, and notes what each run was given."""
+    """A task that is an object, and saves what each run was given."""
 
-    def __init__(self):
+    def __init__(self, folder):
         self.x = torch.linspace(-1, 1, 48).view(12, 4)
-        self.runs = []
+        self.folder, self.given = folder, []
         self.loader = torch.utils.data.DataLoader(self.x, 2, True, generator=torch.Generator())
 
     def model(self):
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
-        self.runs.append([model[0].weight.detach().clone()])
+        self.given = [model[0].weight.detach().clone()]
         return model
 
     def train_data(self):
@@ -300,7 +354,9 @@ class Recorded:
 
     def loss(self, model, batch):
         if model.training:
-            self.runs[-1].append(batch)
+            self.given.append(batch)
+            if len(self.given) == 9:
+                torch.save(self.given, self.folder / f"{len(list(self.folder.glob('*.pt')))}.pt")
         return model(batch).square().mean()
 
 
@@ -308,14 +364,15 @@ SMALL = {"optimizers": ["adamw", "muon"], "rates": 1, "seeds": 2, "steps": 8, "d
 
 
 def test_an_object_is_compared_on_equal_terms_from_any_thread(tmp_path):
-    task, results = Recorded(), {}
+    task, results = Recorded(tmp_path), {}
     thread = threading.Thread(
         target=lambda: results.update(rankone.recipes.compare(task, out=tmp_path, **SMALL))
     )
     thread.start()
     thread.join()
     assert {"format_version": 1, **results} == read_json(tmp_path / "results.json")
-    adamw, muon, adamw_again, muon_again = task.runs[-4:]
+    adamw, muon, adamw_again, muon_again = map(torch.load, sorted(tmp_path.glob("*.pt")))
+    assert task.given == []
     torch.testing.assert_close([adamw, adamw_again], [muon, muon_again], rtol=0, atol=0)
     assert not torch.equal(adamw[0], adamw_again[0])
     assert not torch.equal(torch.cat(adamw[1:]), torch.cat(adamw_again[1:]))
@@ -325,15 +382,13 @@ def test_an_object_is_compared_on_equal_terms_from_any_thread(tmp_path):
 
 
 def test_the_function_raises_with_the_users_error_as_its_cause(tmp_path):
-    own = Recorded()
+    own = Recorded(tmp_path)
     task = types.SimpleNamespace(
         model=own.model, train_data=own.train_data, val_data=own.val_data, loss=lambda m, b: 1 / 0
     )
     with pytest.raises(rankone.recipes.RecipeError, match=r"own_task\.py, line \d+") as caught:
         rankone.recipes.compare(task, out=tmp_path, **SMALL)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    with pytest.raises(rankone.recipes.RecipeError, match="can be pickled"):
-        rankone.recipes.compare(task, out=tmp_path, jobs=2, **SMALL)
 
 
 def test_sigterm_that_ends_the_users_workers_saves_the_checkpoint(write, tmp_path):
@@ -371,9 +426,9 @@ def test_the_encoder_example_trains(tmp_path):
     config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, **sizes)
     transformers.BertModel(config).save_pretrained(tmp_path / "bert")
     (tmp_path / "bert/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\na\nlog\n")
-    file = shutil.copy(EXAMPLES / "task_finetune_encoder.py", tmp_path)
-    with Path(file).open("a") as text:
-        text.write(f"MODEL = {str(tmp_path / 'bert')!r}\nPACKAGES = ('http', 'json')\n")
+    text = (EXAMPLES / "task_finetune_encoder.py").read_text()
+    file = tmp_path / "encoder.py"
+    file.write_text(text.replace("sentence-transformers/all-MiniLM-L6-v2", str(tmp_path / "bert")))
     assert train(file, tmp_path / "run", "--preset", "finetune", "--lr", 0.01) == 0
     summary = read_json(tmp_path / "run/summary.json")
     assert 0 <= summary["val_accuracy"] <= 1

@@ -148,9 +148,9 @@ def test_a_damaged_run_is_refused(damage, words, interrupted, capsys):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"steps": 6.5}, "steps must be a whole number"),
-        ({"schedule": "cos"}, "schedule must be one of"),
-        ({"task": "MLP"}, "task must be one of"),
+        ({"steps": 6.5}, "steps should be a valid integer"),
+        ({"schedule": "cos"}, "schedule should be 'cosine'"),
+        ({"task": "MLP"}, "task should be one of"),
     ],
 )
 def test_saved_settings_are_checked(change, words, interrupted, capsys):

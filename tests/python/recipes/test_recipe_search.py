@@ -58,6 +58,20 @@ def test_both_rates_are_found_beyond_the_first_edge(lr, adamw):
     assert min(trial.lr for trial in trials) < lr < max(trial.lr for trial in trials)
 
 
+@pytest.mark.parametrize(("multiple", "options"), [(1, {}), (4, {"matrix_lr": 0.04})])
+def test_the_matrices_rate_leaves_its_default_only_to_do_better(multiple, options):
+    def loss_of(lr, options):
+        return away(lr, 1.5e-3) + away(options.get("matrix_lr", 0.01), 0.01 * multiple)
+
+    _, best = searched("muonadamw", loss_of)
+    assert (best.lr, best.optimizer_options) == (1.5e-3, options)
+
+
+def test_the_long_preset_searches_every_optimizers_decay():
+    plan = Plan(task="vit", preset="long", optimizers=list(OPTIMIZERS), rates=1, seeds=1)
+    assert all("weight_decay" in [axis.name for axis in axes] for axes in plan.axes.values())
+
+
 def test_oams_attention_rate_is_found():
     def loss_of(lr, options):
         return away(lr, 4e-4) + away(options.get("attention_lr", 0.015), 0.06)
@@ -230,10 +244,29 @@ def test_the_line_of_python_builds_the_same_optimizer(task_name, tmp_path):
     variants += ["snsu:from_adamw=true", "normuon:state_dtype=int8:adamw.vector.lr=0.1"]
     for optimizer in [*OPTIMIZERS, *variants]:
         settings = resolve(task_name, "small", optimizer, {})
-        exec(as_python(settings, task, total_steps=200), names)
-        expected = build_optimizer(settings, task, names["model"], total_steps=200)
-        groups = [g for g in names["optimizer"].state_dict()["param_groups"] if g["params"]]
-        assert groups == [g for g in expected.state_dict()["param_groups"] if g["params"]]
+        exec(as_python(settings, total_steps=200), names)
+        expected = build_optimizer(settings, names["model"], total_steps=200)
+        groups, wanted = (
+            [
+                {**group, "param_names": None}
+                for group in each.state_dict()["param_groups"]
+                if group["params"]
+            ]
+            for each in (names["optimizer"], expected)
+        )
+        assert groups == wanted
+        if isinstance(expected, rankone.Optimizer):
+            assert [r.rule for r in names["optimizer"].routing()] == [
+                r.rule for r in expected.routing()
+            ]
+
+
+@pytest.mark.parametrize("name", ["muonadamw", "muon:from_adamw=true"])
+def test_the_line_of_python_is_the_one_word_change(name):
+    assert as_python(resolve("lm", "small", name, {}), total_steps=9) == (
+        "optimizer = rankone.MuonAdamW(model.parameters(), lr=0.004, betas=(0.8, 0.995), "
+        "weight_decay=0.025)"
+    )
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -241,7 +274,7 @@ def test_every_group_starts_at_the_runs_rate(optimizer, tmp_path):
     """The trainer writes one rate to all groups."""
     settings = resolve("vit", "small", optimizer, {})
     task = load_task(settings, tmp_path)
-    groups = build_optimizer(settings, task, task.build_model(), total_steps=10).param_groups
+    groups = build_optimizer(settings, task.build_model(), total_steps=10).param_groups
     assert {group["lr"] for group in groups} == {settings.lr}
 
 

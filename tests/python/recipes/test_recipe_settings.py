@@ -1,4 +1,4 @@
-import dataclasses
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,23 +12,23 @@ from rankone.recipes.common.presets import resolve
 from rankone.recipes.common.settings import SETTINGS_OF_TASK
 from rankone.recipes.tasks import load_task
 from rankone.recipes.training.optimizers import build_optimizer, lr_factor
-from recipe_support import error_line, train
+from recipe_support import error_line, tiny_command, train
 
 
 @pytest.mark.parametrize(
     ("task", "overrides", "message"),
     [
-        ("lm", {"steps": "0"}, "steps must be a whole number above 0, got '0'"),
-        ("lm", {"steps": "1.5"}, "steps must be a whole number above 0, got '1.5'"),
-        ("lm", {"lr": "nan"}, "lr must be a number above 0, got 'nan'"),
-        ("lm", {"lr": "0,01"}, "lr must be a number above 0, got '0,01'"),
-        ("lm", {"precision": "fp8"}, "precision must be one of auto, fp32, bf16, fp16"),
-        ("lm", {"learned_positions": "maybe"}, "must be true or false, got 'maybe'"),
-        ("lm", {"layers": "1000000000"}, "layers must be at most 10,000"),
-        ("lm", {"workers": "100000"}, "workers must be at most 1,024"),
-        ("lm", {"epochs": "1e308"}, "epochs must be at most"),
+        ("lm", {"steps": "0"}, "steps should be greater than 0, got '0'"),
+        ("lm", {"steps": "1.5"}, "steps should be a valid integer.*, got '1.5'"),
+        ("lm", {"lr": "nan"}, "lr should be a finite number, got 'nan'"),
+        ("lm", {"lr": "0,01"}, "lr should be a valid number.*, got '0,01'"),
+        ("lm", {"precision": "fp8"}, "precision should be 'auto', 'fp32', 'bf16' or 'fp16'"),
+        ("lm", {"learned_positions": "maybe"}, "should be a valid boolean.*, got 'maybe'"),
+        ("lm", {"layers": "1000000000"}, "layers should be less than or equal to 10000"),
+        ("lm", {"workers": "100000"}, "workers should be less than or equal to 1024"),
+        ("lm", {"epochs": "1e308"}, "epochs should be less than"),
         ("lm", {"optimizer.momentum": "9" * 400}, "optimizer.momentum must be a number"),
-        ("lm", {"data": ""}, "data must be a path"),
+        ("lm", {"data": ""}, "data: String should have at least 1 character"),
         ("lm", {"widht": "8"}, "did you mean width"),
         ("lm", {"momentum": "0.9"}, "optimizer.momentum"),
         ("lm", {"heads": "5"}, r"width \(96\) must be a multiple of heads \(5\)"),
@@ -62,7 +62,7 @@ def test_an_optimizers_own_options_win_over_shared_ones():
 def built(optimizer, tmp_path, **overrides):
     settings = resolve("vit", "small", optimizer, overrides)
     task = load_task(settings, tmp_path)
-    return build_optimizer(settings, task, task.build_model(), total_steps=200)
+    return build_optimizer(settings, task.build_model(), total_steps=200)
 
 
 def test_options_reach_the_optimizer(tmp_path):
@@ -84,9 +84,10 @@ def test_the_options_of_record_runs_reach_the_optimizer(tmp_path):
     assert (rates["adamw"], rates["adamw/head"]) == pytest.approx((0.003, 0.5))
 
 
-def test_from_adamw_starts_from_the_baselines_settings(tmp_path):
+@pytest.mark.parametrize("name", ["muonadamw", "muon:from_adamw=true"])
+def test_a_class_in_adamws_place_starts_from_the_baselines_settings(name, tmp_path):
     baseline = built("adamw", tmp_path).param_groups[0]
-    optimizer = built("muon:from_adamw=true:matrix_lr=0.03", tmp_path)
+    optimizer = built(f"{name}:matrix_lr=0.03", tmp_path)
     assert optimizer.rates() == pytest.approx({"muon": 0.03, "adamw": baseline["lr"]})
     (group,) = optimizer.param_groups
     for key in ("betas", "eps", "weight_decay"):
@@ -97,7 +98,7 @@ def test_from_adamw_starts_from_the_baselines_settings(tmp_path):
 def test_every_matrix_of_the_perceptron_gets_the_rule(name, tmp_path):
     settings = resolve("mlp", "small", name, {"samples": "100"})
     task = load_task(settings, tmp_path)
-    optimizer = build_optimizer(settings, task, task.build_model(), total_steps=200)
+    optimizer = build_optimizer(settings, task.build_model(), total_steps=200)
     assert set(rules(optimizer).values()) == {OWN_RULE[name]}
 
 
@@ -165,10 +166,33 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch, capsys):
     assert "pip install 'rankone[recipes]' torch==2." in line
 
 
+def test_only_vit_needs_the_vision_extra(tmp_path):
+    commands = [tiny_command("compare", "mlp", tmp_path / "a", "--quick", "--optimizers", "lion")]
+    commands += [
+        tiny_command("train", t, tmp_path / t, "--optimizer", "lion") for t in ("lm", "vit")
+    ]
+    script = (
+        "import sys; sys.modules.update(timm=None, torchvision=None); "
+        f"from rankone.cli import main; print([main(command) for command in {commands!r}])"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.stdout.endswith("[0, 0, 2]\n"), ended.stderr
+    assert "pip install 'rankone[vision]'" in ended.stderr
+
+
+def test_the_long_preset_trains_every_seed_on_one_subset(tmp_path):
+    first, second = (
+        load_task(resolve("vit", "long", "robn", {"seed": seed}), tmp_path).data for seed in "01"
+    )
+    assert first == second
+    assert (first.train_size, first.val_size) == (1280, 180)
+
+
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
-    fields = [field for kind in SETTINGS_OF_TASK.values() for field in dataclasses.fields(kind)]
-    assert {f.name for f in fields if f.metadata and f"`{f.name}`" not in manual} == set()
+    names = {name for kind in SETTINGS_OF_TASK.values() for name in kind.model_fields}
+    names -= {"task", "preset", "optimizer", "optimizer_options"}
+    assert {name for name in names if f"`{name}`" not in manual} == set()
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_what_a_run_writes(tmp_path):
     names = {"settings.json", "metrics.jsonl", "summary.json", "checkpoint.pt", "tensorboard"}
     assert {path.name for path in tmp_path.iterdir()} == names
     settings, summary = read_json(tmp_path / "settings.json"), read_json(tmp_path / "summary.json")
-    assert (settings["optimizer"], settings["seed"], settings["format_version"]) == ("lion", 4, 1)
+    assert (settings["optimizer"], settings["seed"], settings["format_version"]) == ("lion", 4, 2)
     records = metrics(tmp_path)
     assert [record["step"] for record in records] == list(range(8))
     assert [record["step"] for record in records if "val_loss" in record] == [0, 3, 5, 7]

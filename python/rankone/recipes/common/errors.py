@@ -1,11 +1,9 @@
-class RecipeError(Exception):
-    """A problem that the user can mend. The command prints it on one line, with no traceback."""
+from rankone._tools.errors import UserError, first_line
+
+__all__ = ["DataError", "RecipeError", "first_line"]
+
+RecipeError = UserError
 
 
 class DataError(RecipeError):
     """The user's own iterable failed to give a batch."""
-
-
-def first_line(error: BaseException) -> str:
-    """The gist of another library's error, which may run to many lines."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,126 +1,101 @@
 """Everything that defines a run, with the values that each setting takes."""
 
 import ast
-import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 import rankone
 from rankone.recipes.common.errors import RecipeError
+from rankone.recipes.common.validation import (
+    Amount,
+    Count,
+    Positive,
+    Share,
+    Text,
+    Whole,
+    explaining,
+)
 
+# The optimizers that also have a class to take AdamW's place, with that class's name here.
+ONE_WORD = {name: f"{name}adamw" for name in ("muon", "normuon", "snsu", "robn")}
 # LionK needs a potential, which a command line cannot give.
 CLASS_NAMES = {name.lower(): name for name in ("AdamW", *rankone.optimizers.ALL) if name != "LionK"}
+CLASS_NAMES |= {word: f"{CLASS_NAMES[name]}AdamW" for name, word in ONE_WORD.items()}
 OPTIMIZERS = tuple(CLASS_NAMES)
 OWN_TASK = "own"
-PRESET_NAMES = ("small", "medium", "long", "paper", "finetune")
+PresetName = Literal["small", "medium", "long", "paper", "finetune"]
+PRESET_NAMES = get_args(PresetName)
 OPTIMIZER_PREFIX = "optimizer."
 # These say where and how fast a run computes, not what, so a resumed run may change them.
 MACHINE_SETTINGS = frozenset({"device", "threads", "workers", "checkpoint_seconds"})
-_ADDED_SINCE_FIRST_RELEASE = {"score_apart": False}
 # Far past any real run, so that a slip cannot slowly fill the memory or the process table.
 MAX_WORKERS = 1024
-_MAX_LAYERS = 10_000
-_MAX_SIZE = 2**24
+Size = Annotated[Count, Field(le=2**24)]
 
 
-@dataclass(frozen=True)
-class _Kind:
-    wanted: str
-    parse: Callable[[str], Any]
-    accepts: Callable[[Any], bool]
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
 
 
-def _one_of(*names: str) -> _Kind:
-    return _Kind(f"one of {', '.join(names)}", str.lower, names.__contains__)
+_Path = Annotated[Text, AfterValidator(_absolute)]
+_ANY_CASE = BeforeValidator(lambda value: str(value).lower())
 
 
-_COUNT = _Kind("a whole number above 0", int, lambda value: 0 < value < 2**53)
-_WHOLE = _Kind("a whole number, 0 or more", int, lambda value: 0 <= value < 2**53)
-_POSITIVE = _Kind("a number above 0", float, lambda value: 0 < value < math.inf)
-_AMOUNT = _Kind("a number, 0 or more", float, lambda value: 0 <= value < math.inf)
-_SHARE = _Kind("at least 0 and below 1", float, lambda value: 0 <= value < 1)
-_PROPER_SHARE = _Kind("above 0 and below 1", float, lambda value: 0 < value < 1)
-_TEXT = _Kind("some text", str, bool)
-_PATH = _Kind("a path", lambda text: text and str(Path(text).expanduser().resolve()), bool)
-_FLAG = _Kind(
-    "true or false",
-    lambda text: {"true": True, "false": False}.get(text.lower()),
-    lambda value: value is not None,
-)
-
-
-def _setting(kind: _Kind, default: Any = dataclasses.MISSING, *, most: int | None = None) -> Any:
-    metadata = {"kind": kind, "optional": default is None, "most": most}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(BaseModel, frozen=True, extra="forbid"):
     """What the tasks share. docs/recipes.md describes each setting."""
 
+    has_no_adamw_part: ClassVar[bool] = False  # The matrix rule takes even the last layer.
+
     task: str
-    preset: str
-    optimizer: str
+    preset: PresetName
+    optimizer: Literal[OPTIMIZERS]  # type: ignore[valid-type]
     optimizer_options: dict[str, Any]
-    lr: float = _setting(_POSITIVE)
-    seed: int = _setting(_WHOLE, 0)
-    steps: int | None = _setting(_COUNT, None)
-    epochs: float | None = _setting(_POSITIVE, None, most=_MAX_SIZE)
-    schedule: str = _setting(_one_of("cosine", "linear", "constant"), "cosine")
-    warmup: float = _setting(_SHARE, 0.1)
-    clip_grad_norm: float | None = _setting(_POSITIVE, None)
-    precision: str = _setting(_one_of("auto", "fp32", "bf16", "fp16"), "fp32")
-    deterministic: bool = _setting(_FLAG, False)
-    evaluations: int = _setting(_COUNT, 8)
-    score_apart: bool = _setting(_FLAG, False)
-    monitor_every: int = _setting(_WHOLE, 0)
-    device: str = _setting(_TEXT, "auto")
-    threads: int | None = _setting(_COUNT, None, most=MAX_WORKERS)
-    checkpoint_seconds: float = _setting(_AMOUNT, 10.0)
+    lr: Positive
+    seed: Whole = 0
+    steps: Count | None = None
+    epochs: Annotated[Positive, Field(le=2**24)] | None = None
+    schedule: Annotated[Literal["cosine", "linear", "constant"], _ANY_CASE] = "cosine"
+    warmup: Share = 0.1
+    clip_grad_norm: Positive | None = None
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], _ANY_CASE] = "fp32"
+    deterministic: bool = False
+    evaluations: Count = 8
+    score_apart: bool = False
+    monitor_every: Whole = 0
+    device: Text = "auto"
+    threads: Annotated[Count, Field(le=MAX_WORKERS)] | None = None
+    checkpoint_seconds: Amount = 10.0
+
+    def check(self) -> None:
+        """Refuses values that do not fit together."""
+        if not (self.steps or self.epochs):
+            raise RecipeError("steps and epochs cannot both be none")
 
     @property
     def task_name(self) -> str:
-        return self.task
-
-    @property
-    def step_size(self) -> int:
-        """How much of the training data a step takes, in the unit that the task counts it in."""
-        raise NotImplementedError
+        return Path(getattr(self, "task_file", self.task) or "task").stem
 
 
-@dataclass(frozen=True, kw_only=True)
-class OwnSettings(Settings):
-    task_file: str | None = _setting(_PATH, None)
-    batches_per_step: int = _setting(_COUNT, 1, most=_MAX_SIZE)
-    eval_batches: int | None = _setting(_COUNT, None)
-
-    @property
-    def task_name(self) -> str:
-        return Path(self.task_file).stem if self.task_file else "task"
-
-    @property
-    def step_size(self) -> int:
-        return self.batches_per_step
+class OwnSettings(Settings, frozen=True):
+    task_file: _Path | None = None
+    batches_per_step: Size = 1
+    eval_batches: Count | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class BuiltInSettings(Settings):
-    data: str | None = _setting(_PATH, None)
-    batch_size: int = _setting(_COUNT, most=_MAX_SIZE)
-    micro_batch_size: int | None = _setting(_COUNT, None)
-    val_fraction: float = _setting(_PROPER_SHARE, 0.1)
-    eval_samples: int | None = _setting(_COUNT, None)
-    width: int = _setting(_COUNT, most=_MAX_SIZE)
-    layers: int = _setting(_COUNT, most=_MAX_LAYERS)
-    workers: int = _setting(_WHOLE, 0, most=MAX_WORKERS)
-
-    @property
-    def step_size(self) -> int:
-        return self.batch_size
+class BuiltInSettings(Settings, frozen=True):
+    data: _Path | None = None
+    batch_size: Size
+    micro_batch_size: Count | None = None
+    val_fraction: Annotated[Share, Field(gt=0)] = 0.1
+    eval_samples: Count | None = None
+    width: Size
+    layers: Annotated[Count, Field(le=10_000)]
+    workers: Annotated[Whole, Field(le=MAX_WORKERS)] = 0
 
     @property
     def samples_per_pass(self) -> int:
@@ -128,55 +103,56 @@ class BuiltInSettings(Settings):
         return min(self.batch_size, self.micro_batch_size or self.batch_size)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TransformerSettings(BuiltInSettings):
-    heads: int = _setting(_COUNT)
-    ffn_width: int = _setting(_COUNT, most=_MAX_SIZE)
+class TransformerSettings(BuiltInSettings, frozen=True):
+    heads: Count
+    ffn_width: Size
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        super().check()
         if self.width % self.heads:
             raise RecipeError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
 
 
-@dataclass(frozen=True, kw_only=True)
-class LanguageSettings(TransformerSettings):
-    context: int = _setting(_COUNT, most=_MAX_SIZE)
-    learned_positions: bool = _setting(_FLAG, False)
-    tokenizer: str = _setting(_TEXT, "bytes")
-    min_vocabulary: int = _setting(_WHOLE, 0, most=_MAX_SIZE)
-    text_column: str = _setting(_TEXT, "text")
-    encoding: str = _setting(_TEXT, "utf-8-sig")
-    corpus_tokens: int | None = _setting(_COUNT, None)
+class LanguageSettings(TransformerSettings, frozen=True):
+    context: Size
+    learned_positions: bool = False
+    tokenizer: Text = "bytes"
+    min_vocabulary: Annotated[Whole, Field(le=2**24)] = 0
+    text_column: Text = "text"
+    encoding: Text = "utf-8-sig"
+    corpus_tokens: Count | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         if self.width // self.heads % 2:
             raise RecipeError(
                 f"rotary positions need an even width / heads, got {self.width} / {self.heads}"
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class VisionSettings(TransformerSettings):
-    image_size: int | None = _setting(_COUNT, None, most=2**14)
-    patch_size: int | None = _setting(_COUNT, None, most=2**14)
-    train_samples: int | None = _setting(_COUNT, None)
-    rgb: bool = _setting(_FLAG, False)
-    augment: bool = _setting(_FLAG, False)
-    mixup: float = _setting(_AMOUNT, 0.0)
-    cutmix: float = _setting(_AMOUNT, 0.0)
-    label_smoothing: float = _setting(_SHARE, 0.0)
-    drop_path: float = _setting(_SHARE, 0.0)
+class VisionSettings(TransformerSettings, frozen=True):
+    image_size: Annotated[Count, Field(le=2**14)] | None = None
+    patch_size: Annotated[Count, Field(le=2**14)] | None = None
+    train_samples: Count | None = None
+    rgb: bool = False
+    augment: bool = False
+    mixup: Amount = 0.0
+    cutmix: Amount = 0.0
+    label_smoothing: Share = 0.0
+    drop_path: Share = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class PerceptronSettings(BuiltInSettings):
-    samples: int = _setting(_COUNT)
-    features: int = _setting(_COUNT, most=_MAX_SIZE)
-    informative: int = _setting(_COUNT)
-    classes: int = _setting(_COUNT, 15)
+class PerceptronSettings(BuiltInSettings, frozen=True):
+    # The paper gives every matrix its rule. Routing would give the last one AdamW.
+    has_no_adamw_part: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    samples: Annotated[Count, Field(ge=2)]
+    features: Size
+    informative: Count
+    classes: Count = 15
+
+    def check(self) -> None:
+        super().check()
         if self.data is not None:
             raise RecipeError(f"mlp generates its own data, so it cannot read {self.data}")
 
@@ -187,8 +163,6 @@ SETTINGS_OF_TASK: dict[str, type[Settings]] = {
     "mlp": PerceptronSettings,
     OWN_TASK: OwnSettings,
 }
-
-S = TypeVar("S", bound=Settings)
 
 
 def split_assignment(text: str) -> tuple[str, str]:
@@ -201,7 +175,7 @@ def split_assignment(text: str) -> tuple[str, str]:
 def parse_task(text: str) -> tuple[str, dict[str, str]]:
     """A built-in task's name or a task file's path, as a task and overrides."""
     if text.lower().endswith(".py"):
-        return OWN_TASK, {"task_file": _PATH.parse(text)}
+        return OWN_TASK, {"task_file": _absolute(text)}
     built_in = [name for name in SETTINGS_OF_TASK if name != OWN_TASK]
     if text not in built_in:
         raise RecipeError(f"unknown task {text!r}; give {', '.join(built_in)} or a .py file")
@@ -217,52 +191,43 @@ def parse_optimizer(text: str) -> tuple[str, dict[str, str]]:
     return name.lower(), {OPTIMIZER_PREFIX + key: value for key, value in options}
 
 
-def override(settings: S, overrides: Mapping[str, str]) -> S:
-    """Applies the command line's `KEY=VALUE` pairs. Later ones win."""
+def override(values: Mapping[str, Any], overrides: Mapping[str, str]) -> Settings:
+    """Settings from `values`, under the command line's `KEY=VALUE` pairs. Later ones win."""
+    kind, options = SETTINGS_OF_TASK[values["task"]], dict(values.get("optimizer_options", {}))
+    known = kind.model_fields.keys() - {"task", "preset", "optimizer", "optimizer_options"}
     changes: dict[str, Any] = {}
-    options = dict(settings.optimizer_options)
     for key, text in overrides.items():
         name = key.removeprefix(OPTIMIZER_PREFIX)
         if name != key and name != "lr":
             options[name] = _parse_option(key, text)
+        elif name in known:
+            is_cleared = text.lower() == "none" and kind.model_fields[name].default is None
+            changes[name] = None if is_cleared else text
         else:
-            changes[name] = _parse_setting(settings.task, name, text)
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            hint = f"--show-settings lists them, and the optimizer's go as {OPTIMIZER_PREFIX}{name}"
+            hint = f"did you mean {close[0]}?" if close else hint
+            whose = "a task of your own" if kind is OwnSettings else values["task"]
+            raise RecipeError(f"{whose} has no setting {name!r}; {hint}")
     if changes.get("steps") and changes.get("epochs"):
         raise RecipeError(f"give steps ({changes['steps']}) or epochs ({changes['epochs']})")
-    for given, other in (("steps", "epochs"), ("epochs", "steps")):
-        if changes.get(given):
-            changes[other] = None
-    settings = dataclasses.replace(settings, optimizer_options=options, **changes)
-    if not (settings.steps or settings.epochs):
-        raise RecipeError("steps and epochs cannot both be none")
+    if changes.get("steps") or changes.get("epochs"):
+        changes = {"steps": None, "epochs": None} | changes
+    with explaining():
+        settings = kind.model_validate({**values, **changes, "optimizer_options": options})
+    settings.check()
     return settings
 
 
-def restore(values: Mapping[str, Any]) -> Settings:
-    """Settings from a file, which must pass the checks of the command line."""
-    task = values.get("task")
-    if task not in SETTINGS_OF_TASK:
-        raise RecipeError(f"task must be one of {', '.join(SETTINGS_OF_TASK)}, got {task!r}")
-    values = {**_ADDED_SINCE_FIRST_RELEASE, **values}
-    for field in dataclasses.fields(SETTINGS_OF_TASK[task]):
-        if field.name not in values:
-            raise RecipeError(f"{field.name} is missing")
-    checked = {name: _restore_setting(task, name, values[name]) for name in _settable(task)}
-    for name, allowed in (("optimizer", OPTIMIZERS), ("preset", PRESET_NAMES)):
-        if values[name] not in allowed:
-            raise RecipeError(f"{name} must be one of {', '.join(allowed)}, got {values[name]!r}")
-    if not isinstance(values["optimizer_options"], dict):
-        raise RecipeError("optimizer_options must be an object")
-    settings = SETTINGS_OF_TASK[task](**{**values, **checked})
-    options = settings.optimizer_options.items()
-    return override(settings, {OPTIMIZER_PREFIX + key: str(value) for key, value in options})
-
-
-def _restore_setting(task: str, name: str, stored: Any) -> Any:
-    value = _parse_setting(task, name, str(stored))
-    if isinstance(value, str) != isinstance(stored, str):
-        raise RecipeError(f"{name} cannot be {stored!r:.40}")
-    return value
+def restore(values: Mapping[str, Any], version: int) -> Settings:
+    """Settings from a file, which must hold every one and pass the checks of the command line."""
+    if not (kind := SETTINGS_OF_TASK.get(str(task := values.get("task")))):
+        raise RecipeError(f"task should be one of {', '.join(SETTINGS_OF_TASK)}, got {task!r:.40}")
+    later = {"score_apart", "train_samples"} if version == 1 else set()
+    if missing := kind.model_fields.keys() - values.keys() - later:
+        raise RecipeError(f"{min(missing)} is missing")
+    options = kind.model_validate(values, strict=True).optimizer_options
+    return override(values, {OPTIMIZER_PREFIX + key: str(value) for key, value in options.items()})
 
 
 def differences(saved: Settings, wanted: Settings) -> list[str]:
@@ -277,39 +242,8 @@ def differences(saved: Settings, wanted: Settings) -> list[str]:
 
 def flatten(settings: Settings) -> dict[str, Any]:
     """The settings under the keys that `--set` takes."""
-    values = dataclasses.asdict(settings)
-    options = values.pop("optimizer_options")
-    return values | {OPTIMIZER_PREFIX + key: value for key, value in options.items()}
-
-
-def _settable(task: str) -> dict[str, Mapping[str, Any]]:
-    fields = dataclasses.fields(SETTINGS_OF_TASK[task])
-    return {field.name: field.metadata for field in fields if field.metadata}
-
-
-def _parse_setting(task: str, name: str, text: str) -> Any:
-    known = _settable(task)
-    if name not in known:
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-        hint = (
-            f"did you mean {close[0]}?"
-            if close
-            else f"--show-settings lists them, and the optimizer's go as {OPTIMIZER_PREFIX}{name}"
-        )
-        whose = "a task of your own" if task == OWN_TASK else task
-        raise RecipeError(f"{whose} has no setting {name!r}; {hint}")
-    if known[name]["optional"] and text.lower() == "none":
-        return None
-    kind: _Kind = known[name]["kind"]
-    try:
-        value = kind.parse(text)
-        if (most := known[name]["most"]) and value > most:
-            raise RecipeError(f"{name} must be at most {most:,}, got {text!r}")
-        if kind.accepts(value):
-            return value
-    except ValueError:
-        pass
-    raise RecipeError(f"{name} must be {kind.wanted}, got {text!r}")
+    values = settings.model_dump(exclude={"optimizer_options"})
+    return values | {OPTIMIZER_PREFIX + key: x for key, x in settings.optimizer_options.items()}
 
 
 def _parse_option(key: str, text: str) -> Any:

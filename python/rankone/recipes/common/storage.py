@@ -2,10 +2,8 @@
 
 import glob
 import json
-import math
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from rankone._tools.output import to_json
 from rankone.recipes.common.errors import RecipeError, first_line
 
 FORMAT_VERSION = 1
@@ -45,69 +44,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(member) for key, member in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(member) for member in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Any], version: int = FORMAT_VERSION) -> None:
     with replacing(path) as file:
-        file.write(to_json({"format_version": FORMAT_VERSION, **content}, indent=1).encode())
+        file.write(to_json({"format_version": version, **content}, indent=1).encode())
         file.write(b"\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT_VERSION) -> tuple[dict[str, Any], int]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise RecipeError(f"{path}: is not JSON: {first_line(error)}") from error
-    return check_format(content, path)
+    return content, take_version(content, path, newest)
 
 
-def check_format(content: Any, path: Path) -> dict[str, Any]:
-    """The content of one of our files, less its version."""
+def take_version(content: Any, path: Path, newest: int = FORMAT_VERSION) -> int:
+    """Checks and removes the version of one of our files."""
     if not isinstance(content, dict) or "format_version" not in content:
         raise RecipeError(f"{path}: was not written by rankone")
-    if (version := content.pop("format_version")) != FORMAT_VERSION:
+    if (version := content.pop("format_version")) not in range(1, newest + 1):
         raise RecipeError(
-            f"{path}: has format version {version!r}, but this rankone reads {FORMAT_VERSION}"
+            f"{path}: has format version {version!r}, but this rankone reads up to {newest}"
         )
-    return content
-
-
-def check_fields(content: Any, fields: Mapping[str, Any], where: object) -> None:
-    """Refuses a file that an edit has spoilt.
-
-    A field is a type, a set of the texts allowed, or the fields of an object. A key that ends in
-    "?" may be absent.
-    """
-    if not isinstance(content, dict):
-        raise RecipeError(f"{where}: must be an object, not {content!r:.40}")
-    for key, wanted in fields.items():
-        name = key.removesuffix("?")
-        if name not in content:
-            if name == key:
-                raise RecipeError(f"{where}: {name} is missing")
-        elif isinstance(wanted, dict):
-            check_fields(content[name], wanted, f"{where}: {name}")
-        elif not _is_a(content[name], wanted):
-            raise RecipeError(f"{where}: {name} cannot be {content[name]!r:.40}")
-
-
-def _is_a(value: Any, wanted: Any) -> bool:
-    if isinstance(wanted, set):
-        return isinstance(value, str) and value in wanted
-    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
-        return False
-    return isinstance(value, wanted) and not isinstance(value, bool)
+    return int(version)
 
 
 def numbered_folder(first: Path, *, latest: bool) -> Path:

@@ -1,13 +1,11 @@
 """`rankone.recipes.compare`: the command's arguments, as Python gives them."""
 
 import os
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import OWN_TASK, parse_task
 from rankone.recipes.comparison.command import run_comparison
 from rankone.recipes.comparison.plan import CHOICES, DEPTHS
@@ -29,8 +27,6 @@ def compare_task(
         given, name, overrides = task, OWN_TASK, {}
         if isinstance(task, ModuleType) and (file := getattr(task, "__file__", None)):
             overrides = {"task_file": file}
-        elif jobs != 1:
-            _check_picklable(task)
     choices: dict[str, Any] = {}
     for depth, fields in DEPTHS.items():
         choices |= fields if options.pop(depth, False) else {}
@@ -40,12 +36,3 @@ def compare_task(
     overrides |= {key: str(value) for key, value in options.items()}
     folder = None if out is None else Path(out)
     return run_comparison(name, overrides, choices, folder, resume, jobs, given)
-
-
-def _check_picklable(task: object) -> None:
-    try:
-        pickle.dumps(task)
-    except Exception as error:  # Pickling runs the object's own code.
-        raise RecipeError(
-            f"jobs above 1 need a task that can be pickled, or a task file: {first_line(error)}"
-        ) from error

@@ -1,46 +1,38 @@
 """`rankone compare`."""
 
 import dataclasses
-import inspect
+import functools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 import rankone
+from rankone._tools.output import table
 from rankone.recipes.common import storage
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.presets import starts_of
-from rankone.recipes.common.settings import MAX_WORKERS, differences
+from rankone.recipes.common.settings import MAX_WORKERS, OWN_TASK, differences
+from rankone.recipes.common.validation import explaining
 from rankone.recipes.comparison import plots
 from rankone.recipes.comparison.decision import in_words
 from rankone.recipes.comparison.plan import Plan, new_choices
+from rankone.recipes.comparison.processes import Launcher
 from rankone.recipes.comparison.report import render_report
 from rankone.recipes.comparison.results import gather
-from rankone.recipes.comparison.runner import Runner, ended_runs
+from rankone.recipes.comparison.runner import Runner
 from rankone.recipes.comparison.table import caveats, decision_table, result_table
 from rankone.recipes.tasks import Task, load_task
-from rankone.recipes.tasks.own import OwnTask
+from rankone.recipes.tasks.base import DataInfo
 from rankone.recipes.training import terminal
 from rankone.recipes.training.machine import Machine
-from rankone.recipes.training.optimizers import build_optimizer
+from rankone.recipes.training.optimizers import build_optimizer, refusals
 from rankone.recipes.training.run_folder import Record
 from rankone.recipes.training.trainer import Trainer, total_steps, validation_size
 
 _PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
-_PLAN_FIELDS = {
-    **dict.fromkeys(("task", "preset"), str),
-    **dict.fromkeys(("rates", "seeds", "jobs"), int),
-    "budget?": int,
-    "starts?": dict,
-    "overrides": dict,
-    "optimizers": list,
-    "rate_factor": int | float,
-}
 
 
 def run_comparison(
@@ -63,43 +55,44 @@ def run_comparison(
     console = terminal.new_console()
     with storage.claim(out) as cache:
         is_new = not (resume and (out / _PLAN).exists())
-        if not is_new:
-            plan, most_jobs = _resumed_plan(out, task_name, overrides, choices)
+        plan = (_new_plan if is_new else _resumed_plan)(out, task_name, overrides, choices)
+        if resume and is_new:
+            console.print(f"Nothing to resume in {out}; starting a new comparison.")
+        console.print("Reading the data")
+        inspection = functools.partial(_inspect, plan, is_new and "optimizers" not in choices)
+        launcher = task = None
+        if jobs > 1 or plan.task == OWN_TASK:
+            launcher = Launcher(plan.shared, cache, given)
+            data, parameters, optimizers = launcher.start(inspection).finish()
         else:
-            plan, most_jobs = _new_plan(out, task_name, overrides, choices), 1
-            if resume:
-                console.print(f"Nothing to resume in {out}; starting a new comparison.")
-        with console.status("Reading the data"):
-            task = load_task(plan.shared, cache, given)
-            if is_new and "optimizers" not in choices and isinstance(task, OwnTask):
-                plan = _without_idle_oam(plan, task)
-            if is_new and plan.budget and validation_size(plan.shared, task) > 1:
-                plan = dataclasses.replace(plan, overrides={"score_apart": "true"} | plan.overrides)
-            parameters = _check_optimizers(plan, task)
-        summaries = ended_runs(plan, task, out)
-        if others := {summary["parameters"] for summary in summaries.values()} - {parameters}:
+            data, parameters, optimizers = inspection(task := load_task(plan.shared, cache))
+        plan = dataclasses.replace(plan, optimizers=optimizers)
+        if is_new and plan.budget and validation_size(plan.shared, data) > 1:
+            plan = dataclasses.replace(plan, overrides={"score_apart": "true"} | plan.overrides)
+        runner = Runner(plan, data, out)
+        runner.find_ended()
+        if others := {run["parameters"] for run in runner.summaries.values()} - {parameters}:
             raise RecipeError(
                 f"{out}: holds runs of a model with {others.pop():,} parameters, but this one has "
                 f"{parameters:,}; choose another --out"
             )
-        if plan.pending(summaries):
-            most_jobs = max(most_jobs, jobs)
-        storage.write_json(out / _PLAN, {**dataclasses.asdict(plan), "jobs": most_jobs})
+        if plan.pending(runner.summaries):
+            plan = dataclasses.replace(plan, jobs=max(plan.jobs, jobs))
+        storage.write_json(out / _PLAN, dataclasses.asdict(plan))
 
-        terminal.announce_data(console, task.data)
-        steps = total_steps(plan.shared, task)
-        console.print(f"{plan.run_count} runs of {steps:,} steps, in {out}")
+        terminal.announce_data(console, data)
+        console.print(
+            f"{plan.run_count} runs of {total_steps(plan.shared, data):,} steps, in {out}"
+        )
         with (
             terminal.ProgressBar(console, plan.run_count) as bar,
             terminal.deferred_interrupts() as stop,
         ):
-            runner = Runner(plan, task, out, summaries, bar, stop)
-            if jobs == 1:
-                runner.run_here()
-            else:
-                # A module cannot be pickled, so each process runs its file.
-                runner.run_in_processes(jobs, cache, None if inspect.ismodule(given) else given)
-        results = gather(plan, task, summaries, out, most_jobs)
+            if launcher:
+                runner.run_apart(launcher, jobs, bar, stop)
+            elif task:
+                runner.run_here(task, bar, stop)
+        results = gather(plan, data, runner.summaries, out)
         _write_results(results, out)
     _print_results(results, console)
     console.print(f"Report: {out / _REPORT}\nPlot:   {out / _PLOT}\n")
@@ -121,21 +114,18 @@ def _new_plan(out: Path, task: str, overrides: dict[str, str], choices: Mapping[
 
 def _resumed_plan(
     out: Path, task: str, overrides: dict[str, str], choices: Mapping[str, Any]
-) -> tuple[Plan, int]:
-    """The saved plan with any wider search, and the most runs that it had going at once."""
-    saved = storage.read_json(out / _PLAN)
-    try:
-        storage.check_fields(saved, _PLAN_FIELDS, "the file")
-        jobs = saved.pop("jobs")
-        saved.setdefault("starts", starts_of(saved["task"], saved["preset"], tuned=False))
+) -> Plan:
+    """The saved plan, with any wider search."""
+    saved, _ = storage.read_json(out / _PLAN)
+    with explaining(f"{out / _PLAN}: is not a comparison's plan: "):
+        before = Plan(**saved)
+        saved.setdefault("starts", starts_of(before.task, before.preset, tuned=False))
         before = Plan(**saved)
         before.pending({})  # Uses every field.
-    except (LookupError, TypeError, AttributeError, RecipeError) as error:
-        raise RecipeError(f"{out / _PLAN}: is not a comparison's plan: {error}") from error
     if task != before.task:
         raise RecipeError(f"{out}: holds a comparison on {before.task}, not {task}")
     for name in ("rates", "rate_factor") if before.budget > before.rates else ():
-        if choices.get(name, saved[name]) != saved[name]:
+        if name in choices and choices[name] != getattr(before, name):
             raise RecipeError(
                 f"{out}: another --{name.replace('_', '-')} would start its search again and leave "
                 "out runs that it has made; widen it with --budget"
@@ -144,11 +134,12 @@ def _resumed_plan(
     same_optimizers = dataclasses.replace(plan, optimizers=before.optimizers)
     if changed := differences(before.shared, same_optimizers.shared):
         raise RecipeError(f"{out}: holds another comparison: {'; '.join(changed[:4])}")
-    return plan, jobs
+    return plan
 
 
 def _plan(**fields: Any) -> Plan:
-    plan = Plan(**fields)
+    with explaining():
+        plan = Plan(**fields)
     if 0 < plan.budget < plan.rates:
         raise RecipeError(f"--budget ({plan.budget}) must cover the first --rates ({plan.rates})")
     if not (data := getattr(plan.shared, "data", None)):
@@ -157,32 +148,37 @@ def _plan(**fields: Any) -> Plan:
     return dataclasses.replace(plan, overrides=plan.overrides | {"data": data})
 
 
-def _without_idle_oam(plan: Plan, task: Task) -> Plan:
-    """With no attention weights, OAM is Adam."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        routes = rankone.OAM(task.build_model()).routing()
-    if any("attention" in route.rule for route in routes):
-        return plan
-    return dataclasses.replace(plan, optimizers=[name for name in plan.optimizers if name != "oam"])
+def _inspect(
+    plan: Plan, may_drop_oam: bool, task: Task, *_: object
+) -> tuple[DataInfo, int, list[str]]:
+    """The task's data, its number of parameters, and the optimizers to run.
 
-
-def _check_optimizers(plan: Plan, task: Task) -> int:
-    """A mistake in the last optimizer's options must not wait for the others to finish.
-
-    Returns the model's number of parameters.
+    A mistake in the task, or in the last optimizer's options, must not wait for the others' runs.
     """
-    machine = Machine(plan.shared)
-    if isinstance(task, OwnTask):
-        # Nor must a mistake in the task leave a folder that looks like a comparison.
-        with machine.configured():
-            trainer = Trainer(task, plan.shared, machine)
-            trainer.step(trainer.objective.batches(range(1, 2)))
-            trainer.evaluate()
+    machine, optimizers = Machine(plan.shared), list(plan.optimizers)
+    if plan.task == OWN_TASK:
+        if may_drop_oam and not _has_attention(task):
+            optimizers.remove("oam")  # It would be Adam.
+        for name in optimizers:
+            with machine.configured():
+                trainer = Trainer(task, plan.centres[name], machine)
+                trainer.step(trainer.objective.batches(range(1, 2)))
+                if name == optimizers[0]:
+                    trainer.evaluate()
+            parameters = sum(weight.numel() for weight in trainer.model.parameters())
+            del trainer  # Two models may not fit.
+        return task.data, parameters, optimizers
     model = task.build_model()
     for settings in plan.centres.values():
-        build_optimizer(settings, task, model, total_steps(settings, task))
-    return sum(weight.numel() for weight in model.parameters())
+        build_optimizer(settings, model, total_steps(settings, task.data))
+    return task.data, sum(weight.numel() for weight in model.parameters()), optimizers
+
+
+def _has_attention(task: Task) -> bool:
+    model = task.build_model()
+    with warnings.catch_warnings(), refusals("oam refuses this model"):
+        warnings.simplefilter("ignore")
+        return any("attention" in route.rule for route in rankone.OAM(model).routing())
 
 
 def _write_results(results: Record, out: Path) -> None:
@@ -195,21 +191,6 @@ def _write_results(results: Record, out: Path) -> None:
 
 def _print_results(results: Record, console: Console) -> None:
     for headings, rows in filter(None, (result_table(results), decision_table(results))):
-        _print_table(headings, rows, console)
+        console.print(f"\n{table(headings, rows, 2 if 'Settings' in headings else 1)}\n")
     for caveat in caveats(results):
         console.print(caveat)
-
-
-def _print_table(headings: list[str], rows: list[list[str]], console: Console) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(
-            heading.replace(", ", "\n"),
-            justify="left" if heading in ("Optimizer", "Settings") else "right",
-            no_wrap=heading not in ("Optimizer", "Settings"),
-            overflow="fold",
-            min_width=len("NormalizedSGD") if heading == "Optimizer" else None,
-        )
-    for row in rows:
-        table.add_row(*row)
-    console.print(table, soft_wrap=False)

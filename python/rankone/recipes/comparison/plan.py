@@ -6,18 +6,24 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
+
+import pydantic
+from pydantic import Field
 
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.presets import Starts, resolve
 from rankone.recipes.common.settings import (
     CLASS_NAMES,
+    ONE_WORD,
     OPTIMIZER_PREFIX,
     OPTIMIZERS,
+    PresetName,
     Settings,
     parse_optimizer,
 )
+from rankone.recipes.common.validation import Count, Number, Whole
 from rankone.recipes.comparison import search
 from rankone.recipes.training.run_folder import Record
 
@@ -28,10 +34,6 @@ DEPTHS: dict[str, dict[str, Any]] = {
     "full": {"rates": 5, "seeds": 3},
 }
 _TUNING = {"rates": 3, "budget": 12, "seeds": 3}
-_MAX_RATES = 25
-_MAX_BUDGET = 100
-_MAX_SEEDS = 100
-_MIN_RATE_FACTOR, _MAX_RATE_FACTOR = 1.1, 1e4
 
 
 @dataclass(frozen=True)
@@ -56,30 +58,24 @@ class Trial:
 Summaries = Mapping[Trial, Record]
 
 
-@dataclass(frozen=True, kw_only=True)
+@pydantic.dataclasses.dataclass(
+    frozen=True, kw_only=True, config={"strict": True, "extra": "forbid"}
+)
 class Plan:
     task: str
-    preset: str = "small"
+    preset: PresetName = "small"
     overrides: dict[str, str] = field(default_factory=dict)
-    optimizers: list[str]
-    rates: int
-    rate_factor: float = 2.0
-    seeds: int
-    budget: int = 0  # Runs in each search. With no more than `rates`, only those are tried.
+    optimizers: Annotated[list[str], Field(min_length=1)]
+    rates: Annotated[Count, Field(le=25)]
+    rate_factor: Annotated[Number, Field(ge=1.1, le=1e4)] = 2.0
+    seeds: Annotated[Count, Field(le=100)]
+    # Runs in each search. With no more than `rates`, only those are tried.
+    budget: Annotated[Whole, Field(le=100)] = 0
     # The preset's rates when the comparison began, so that it outlasts their retuning.
     starts: Starts = field(default_factory=dict)
+    jobs: Count = 1  # The most runs that have shared the machine.
 
     def __post_init__(self) -> None:
-        for flag, value, low, high in (
-            ("--rates", self.rates, 1, _MAX_RATES),
-            ("--seeds", self.seeds, 1, _MAX_SEEDS),
-            ("--budget", self.budget, 0, _MAX_BUDGET),
-            ("--rate-factor", self.rate_factor, _MIN_RATE_FACTOR, _MAX_RATE_FACTOR),
-        ):
-            if not (isinstance(value, int | type(low)) and low <= value <= high):
-                raise RecipeError(f"{flag} must be from {low:g} to {high:g}, got {value!r}")
-        if not self.optimizers:
-            raise RecipeError("--optimizers names none")
         if len({name.lower() for name in self.optimizers}) < len(self.optimizers):
             raise RecipeError(f"--optimizers names one twice: {' '.join(self.optimizers)}")
 
@@ -118,7 +114,9 @@ class Plan:
         # A list, as it will come back from JSON.
         changes = {key: list(x) if isinstance(x, tuple) else x for key, x in trial.options}
         options = centre.optimizer_options | changes
-        return dataclasses.replace(centre, lr=trial.lr, seed=trial.seed, optimizer_options=options)
+        return centre.model_copy(
+            update={"lr": trial.lr, "seed": trial.seed, "optimizer_options": options}
+        )
 
     def search(self, optimizer: str, summaries: Summaries) -> dict[Trial, search.Point]:
         """The first seed's runs, as far as the results so far decide them."""
@@ -183,8 +181,10 @@ def new_choices(
         defaults = _TUNING | {"rates": max(1, min(_TUNING["rates"], budget))}
     elif "rates" in given:
         defaults.pop("budget", None)
-    # With no attention weights, OAM is Adam.
-    optimizers = [name for name in OPTIMIZERS if (task, name) != ("mlp", "oam")]
+    optimizers = [ONE_WORD.get(name, name) for name in OPTIMIZERS if name not in ONE_WORD.values()]
+    if task == "mlp":
+        # As in the paper, AdamW gets none of its weights. With no attention weights, OAM is Adam.
+        optimizers = [name for name in OPTIMIZERS if name not in ("oam", *ONE_WORD.values())]
     return {"optimizers": optimizers, **defaults, **given}
 
 

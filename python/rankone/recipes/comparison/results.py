@@ -9,7 +9,7 @@ from rankone.recipes.comparison.decision import decide
 from rankone.recipes.comparison.plan import Plan, Summaries, Trial, label_of, search_loss
 from rankone.recipes.comparison.runner import folder_of
 from rankone.recipes.comparison.search import RATES, values_at
-from rankone.recipes.tasks import Task
+from rankone.recipes.tasks.base import DataInfo
 from rankone.recipes.training.optimizers import as_python
 from rankone.recipes.training.run_folder import Record
 from rankone.recipes.training.trainer import total_steps
@@ -18,8 +18,8 @@ _OWN_SETTINGS = ("optimizer", "lr")
 _TIMES = ("optimizer_ms_per_step", "train_seconds")
 
 
-def gather(plan: Plan, task: Task, summaries: Summaries, out: Path, jobs: int) -> Record:
-    """Optimizers keep the plan's order. `jobs` is the most runs that ever shared the machine."""
+def gather(plan: Plan, data: DataInfo, summaries: Summaries, out: Path) -> Record:
+    """Optimizers keep the plan's order."""
     any_run = next(iter(summaries.values()))
     machines = [summary["machine"] for summary in summaries.values()]
     results = {
@@ -32,27 +32,29 @@ def gather(plan: Plan, task: Task, summaries: Summaries, out: Path, jobs: int) -
         "search_runs": plan.search_runs,
         "rate_factor": plan.rate_factor,
         "seeds": plan.seeds,
-        "jobs": jobs,
+        "jobs": plan.jobs,
         "machines": list({str(machine): machine for machine in machines}.values()),
         "settings": {
             key: value
             for key, value in flatten(plan.shared).items()
             if key not in _OWN_SETTINGS and not key.startswith(OPTIMIZER_PREFIX)
         },
-        "optimizers": [_entry(plan, task, name, summaries, out) for name in plan.optimizers],
+        "optimizers": [_entry(plan, data, name, summaries, out) for name in plan.optimizers],
     }
     return results | {"decision": decide(results)}
 
 
-def _entry(plan: Plan, task: Task, optimizer: str, summaries: Summaries, out: Path) -> Record:
+def _entry(plan: Plan, data: DataInfo, optimizer: str, summaries: Summaries, out: Path) -> Record:
     trials, repeats = plan.search(optimizer, summaries), plan.repeats(optimizer, summaries)
     finished = [summaries[trial] for trial in repeats if summaries[trial]["status"] == "finished"]
-    values = {trial: values_at(plan.axes[optimizer], point) for trial, point in trials.items()}
-    best = values[repeats[0]] if repeats else {}
-    tried = {name: {each[name] for each in values.values()} for name in best}
-    tuned = {name: value for name, value in best.items() if len(tried[name]) > 1}
-    ends = {name: {min(tried[name]): "lowest", max(tried[name]): "highest"} for name in tuned}
-    edges = {name: edge for name in RATES if (edge := ends.get(name, {}).get(best.get(name)))}
+    point = trials[repeats[0]] if repeats else ()
+    best = values_at(plan.axes[optimizer], point) if repeats else {}
+    tuned, edges = {}, {}
+    for name, position, tried in zip(best, point, zip(*trials.values(), strict=True), strict=False):
+        if min(tried) < max(tried):
+            tuned[name] = best[name]
+            if name in RATES and position in (min(tried), max(tried)):
+                edges[name] = "lowest" if position == min(tried) else "highest"
     settings = plan.settings_of(repeats[0]) if repeats else plan.centres[optimizer]
     return {
         "optimizer": optimizer,
@@ -63,7 +65,7 @@ def _entry(plan: Plan, task: Task, optimizer: str, summaries: Summaries, out: Pa
         "untuned": [name for name in best if name not in tuned] if plan.budget else [],
         "edge": edges.get("lr"),
         "edges": edges,
-        "python": as_python(settings, task, total_steps(settings, task)) if repeats else None,
+        "python": as_python(settings, total_steps(settings, data)) if repeats else None,
         "diverged_seeds": len(repeats) - len(finished),
         **{
             name: _spread([summary[name] for summary in finished])

@@ -1,21 +1,20 @@
 """Looks for an optimizer's best settings, one at a time, within a budget of runs."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rankone.recipes.common.settings import Settings
+from rankone.recipes.common.settings import ONE_WORD, Settings
+from rankone.recipes.training.optimizers import default_matrix_lr, value_of
 
 # How many of its own steps each axis is from the preset.
 Point = tuple[float, ...]
 Loss = Callable[[Point], float]
-RATES = ("lr", "adamw.lr", "attention_lr")
+RATES = ("lr", "matrix_lr", "adamw.lr", "attention_lr")
 
-# The constructors' defaults, where a search starts if the preset has nothing else.
-_ATTENTION_LR = 0.015
-_BETAS = {"adamw": (0.9, 0.999), "lion": (0.9, 0.99)}
-_DECAY, _DECAY_FACTOR = 0.1, 4.0
+_FIRST_DECAY, _DECAY_FACTOR = 0.1, 4.0
 # One step divides 1 − β by this.
 _BETA_FACTORS = {"adamw": (2.0, 5.0), "lion": (2.0, 3.0)}
 # Above the highest, runs differ only by noise, which a search would spend its budget following.
@@ -29,6 +28,7 @@ class Axis:
 
     name: str
     value_at: Callable[[float], float | None]
+    unit: Callable[[float], float] | None = None  # Gives, for an `lr`, what its values multiply.
 
 
 def _geometric(name: str, centre: float, factor: float) -> Axis:
@@ -51,31 +51,39 @@ def _beta(name: str, centre: float, factor: float) -> Axis:
 def _decay(centre: float) -> Axis:
     if centre:
         return _geometric("weight_decay", centre, _DECAY_FACTOR)
-    above = _geometric("weight_decay", _DECAY / _DECAY_FACTOR, _DECAY_FACTOR).value_at
+    above = _geometric("weight_decay", _FIRST_DECAY / _DECAY_FACTOR, _DECAY_FACTOR).value_at
     return Axis("weight_decay", lambda at: above(at) if at > 0 else None if at else 0.0)
 
 
 def axes_of(centre: Settings, fixed: Sequence[str], factor: float) -> list[Axis]:
     """The most important first. An option that the user gave stays `fixed`."""
     name, options = centre.optimizer, centre.optimizer_options
-    axes = []
-    if name in _BETAS and "betas" not in fixed:
-        betas = options.get("betas", _BETAS[name])
-        first, second = map(_beta, ("beta1", "beta2"), betas, _BETA_FACTORS[name])
-        axes += [second, first]
-    if name in _BETAS and "weight_decay" not in fixed:
-        axes.insert(1, _decay(options.get("weight_decay", _DECAY if name == "adamw" else 0)))
-    if name == "oam" and "attention_lr" not in fixed:
-        axes.append(_geometric("attention_lr", options.get("attention_lr", _ATTENTION_LR), factor))
-    if "adamw.lr" in options and "adamw.lr" not in fixed:
+    axes = [_geometric("lr", centre.lr, factor)]
+    if name in ONE_WORD.values():
+        if "matrix_lr" not in fixed:
+            multiple = _geometric("matrix_lr", 1, factor)
+            axes.append(replace(multiple, unit=functools.partial(default_matrix_lr, name)))
+        name = "adamw"
+    free = {"betas", "weight_decay", "attention_lr", "adamw.lr"} - {*fixed}
+    if name == "oam" and "attention_lr" in free:
+        axes.append(_geometric("attention_lr", value_of(centre, "attention_lr"), factor))
+    if "adamw.lr" in free & options.keys():
         axes.append(_geometric("adamw.lr", options["adamw.lr"], factor))
-    if name not in _BETAS and "weight_decay" in options and "weight_decay" not in fixed:
-        axes.append(_decay(options["weight_decay"]))
-    return [_geometric("lr", centre.lr, factor), *axes]
+    betas: list[Axis] = []
+    if name in _BETA_FACTORS and "betas" in free:
+        betas += map(_beta, ("beta1", "beta2"), value_of(centre, "betas"), _BETA_FACTORS[name])
+    # Over many passes through little data, every optimizer depends on its decay.
+    decays = "weight_decay" in free and (name in _BETA_FACTORS or centre.preset == "long")
+    decay = [_decay(value_of(centre, "weight_decay"))] if decays else []
+    return [*axes, *betas[1:], *decay, *betas[:1]]
 
 
 def values_at(axes: Sequence[Axis], point: Point) -> dict[str, Any]:
-    return {axis.name: axis.value_at(position) for axis, position in zip(axes, point, strict=True)}
+    values: dict[str, Any] = {}
+    for axis, position in zip(axes, point, strict=True):
+        value: Any = axis.value_at(position)
+        values[axis.name] = float(f"{value * axis.unit(values['lr']):.6g}") if axis.unit else value
+    return values
 
 
 def options_at(axes: Sequence[Axis], point: Point) -> dict[str, Any]:

@@ -19,10 +19,9 @@ class DataInfo:
 
 
 class Task(ABC):
-    """Data and a model. Runs of any seed or optimizer share one."""
+    """Data and a model."""
 
     data: DataInfo
-    has_no_adamw_part = False  # The matrix rule takes every weight, even the last layer's.
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -30,7 +29,7 @@ class Task(ABC):
 
 
 class BuiltInTask(Task):
-    """Its samples are read by index, and its model turns their inputs into logits."""
+    """It keeps no state. Its samples are read by index, and its model gives their logits."""
 
     label_smoothing = 0.0
     reports_accuracy = True

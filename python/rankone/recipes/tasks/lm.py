@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
+from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import LanguageSettings
@@ -22,8 +23,6 @@ class LanguageModel(nn.Module):
     """Qwen3 with a tied head and, where asked, learned positions beside its rotary ones."""
 
     def __init__(self, settings: LanguageSettings, vocabulary: int) -> None:
-        from transformers import Qwen3Config, Qwen3ForCausalLM
-
         super().__init__()
         config = Qwen3Config(
             vocab_size=vocabulary,

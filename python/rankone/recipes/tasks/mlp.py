@@ -16,13 +16,8 @@ from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 
 class PerceptronTask(BuiltInTask):
-    # The paper gives every matrix its rule. Routing would give the last one AdamW.
-    has_no_adamw_part = True
-
     def __init__(self, settings: PerceptronSettings) -> None:
         self._settings = settings
-        if settings.samples < 2:
-            raise RecipeError(f"samples must be 2 or more, got {settings.samples}")
         try:
             features, labels = make_classification(
                 n_samples=settings.samples,

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import itertools
-import weakref
+import random
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import closing
 from typing import Any
@@ -20,24 +20,25 @@ from rankone.recipes.tasks.own_code import OwnCode
 
 # Past this, validation data that has no length is taken to be endless.
 _MOST_UNSIZED_BATCHES = 10_000
-_SPLIT_NOTE = (
-    "val_data() draws random numbers, perhaps for a split, so train_data() always starts from the "
-    "same seed and may repeat one order. To avoid that, split at the file's top."
-)
+# The most batches, and the most bytes of them, that are held back to be put in a new order.
+_MIXED_BATCHES, _MIXED_BYTES = 1024, 2**28
 
 
 class OwnTask(Task):
     """The generators are seeded before each call of the user's code, from its place in the run."""
 
-    def __init__(self, settings: OwnSettings, given: object | None = None) -> None:
-        self.code = OwnCode(settings.task_file, given)
+    def __init__(self, settings: OwnSettings, code: OwnCode) -> None:
+        self.code = code
         self._eval_batches = settings.eval_batches
-        self._last_weights: list[weakref.ref[nn.Parameter]] = []
         train, self._val = self._open("train_data"), self._open("val_data")
         for name, batches in (("train_data", train), ("val_data", self._val)):
             if isinstance(batches, Iterator) and batches is self._open(name):
                 raise self.code.mistake(name, "must return a new iterator each time it is called")
-        self._may_split = self._validation_is_drawn()
+        # If so, `train_data` must draw the same numbers, or a split in each would overlap.
+        self._may_split = self._draws("val_data")
+        self._repeats = (
+            self._may_split and isinstance(train, Iterator) and self._draws("train_data")
+        )
         train_size = _length(train)
         if settings.epochs and not train_size:
             raise self.code.mistake("train_data", "has no length, so give --steps and not epochs")
@@ -50,8 +51,8 @@ class OwnTask(Task):
             description=f"{self.code.name}{sizes}",
             train_size=train_size,
             val_size=min(_length(self._val) or len(opening), self._eval_batches or 2**53),
-            fingerprint=digest.hexdigest(),
-            notes=[_SPLIT_NOTE] if self._may_split and isinstance(train, Iterator) else [],
+            fingerprint="+".join([digest.hexdigest(), *self.code.imported_digests]),
+            notes=[],
         )
 
     def build_model(self) -> nn.Module:
@@ -59,14 +60,8 @@ class OwnTask(Task):
         model = self.code.call("model")
         if not isinstance(model, nn.Module):
             raise self.code.mistake("model", f"must return a module, not {type(model).__name__}")
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        if not weights:
+        if not any(weight.requires_grad for weight in model.parameters()):
             raise self.code.mistake("model", "returned a module with no trainable parameter")
-        if {id(weight) for weight in weights} & {id(last()) for last in self._last_weights}:
-            raise self.code.mistake(
-                "model", "must make new weights each time, or a run would start from the last's"
-            )
-        self._last_weights = [weakref.ref(weight) for weight in weights]
         return model
 
     def training(self, seed: int) -> Generator[Any, None, None]:
@@ -78,7 +73,8 @@ class OwnTask(Task):
                 batches = self._open("train_data", 0 if self._may_split else order)
             with self.code.blaming("train_data"):
                 _reorder(batches, order, epoch)
-            yield from self._one_pass("train_data", batches, order)
+            one_pass = self._one_pass("train_data", batches, order)
+            yield from _mixed(one_pass, order) if epoch and self._repeats else one_pass
 
     def validation(self) -> Generator[Any, None, None]:
         batches = self._open("val_data") if isinstance(self._val, Iterator) else self._val
@@ -113,11 +109,11 @@ class OwnTask(Task):
         # The validation loss already has that name.
         return {"loss_metric" if name == "loss" else name: x for name, x in metrics.items()}
 
-    def _validation_is_drawn(self) -> bool:
-        """If so, `train_data` must draw the same numbers, or a split in each would overlap."""
-        batches = self._open("val_data")
+    def _draws(self, name: str) -> bool:
+        """Whether it takes random numbers to start, as a split or a shuffle does."""
+        batches = self._open(name)
         if isinstance(batches, Generator):
-            with self.code.blaming("val_data"), closing(batches):
+            with self.code.blaming(name), closing(batches):
                 next(batches, None)
         return has_drawn_since(0)
 
@@ -161,8 +157,19 @@ def _length(batches: Any) -> int:
         return 0
 
 
+def _mixed(batches: Iterator[Any], seed: int) -> Iterator[Any]:
+    """A new order, for a pass whose own shuffle had to repeat the first's."""
+    order, held, size = random.Random(seed), [], 0
+    for batch in batches:
+        held.append(mapped(batch, Tensor.clone))  # A generator may reuse its tensors.
+        size = max(size, sum(x.numel() * x.element_size() for x in tensors_of(batch)))
+        if len(held) > _MIXED_BATCHES or len(held) * size > _MIXED_BYTES:
+            yield held.pop(order.randrange(len(held)))
+    yield from order.sample(held, len(held))
+
+
 def _reorder(batches: object, seed: int, epoch: int) -> None:
-    """A loader that outlives a run must not carry that run's place in the order into the next."""
+    """A loader with a generator of its own follows the run's seed too."""
     for part in (batches, getattr(batches, "sampler", None)):
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             generator.manual_seed(seed)

@@ -1,6 +1,7 @@
 """Runs the user's code, and turns a mistake in it into one line that points there."""
 
 import ast
+import hashlib
 import inspect
 import linecache
 import re
@@ -15,7 +16,8 @@ from typing import Any
 
 import torch
 
-from rankone.recipes.common.errors import RecipeError, first_line
+from rankone._tools.errors import with_type
+from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.data.order import seed_generators
 
 _SIGNATURES = {
@@ -37,6 +39,7 @@ class OwnCode:
             raise RecipeError("this task is a Python object; give it to rankone.recipes.compare")
         self._files = {path} if path else set()
         self.name = Path(path).name if path else getattr(given, "__name__", type(given).__name__)
+        self._imported = _imported_files(Path(path)) if path else {}
         self._owner = self._load(Path(path or "")) if given is None else given
         for name, signature in _SIGNATURES.items():
             self._check_function(name, signature)
@@ -50,6 +53,10 @@ class OwnCode:
         }
         self._files = self._files or {file for file, _ in self._places.values()}
         self._path = path
+        self.imported_digests = [
+            hashlib.sha256(code.encode(errors="replace")).hexdigest()[:16]
+            for _, code in sorted(self._imported.items())
+        ]
 
     def call(self, name: str, *arguments: Any) -> Any:
         with self.blaming(name):
@@ -84,6 +91,9 @@ class OwnCode:
         """As Python runs a script, but not as `__main__`."""
         source = path.read_bytes()
         linecache.checkcache(str(path))
+        for name in self._imported.keys() & _task_modules:
+            sys.modules.pop(name, None)  # An earlier comparison's, perhaps of older code.
+        _task_modules.update(self._imported.keys() - sys.modules.keys())
         # A loader's workers find the file's classes under this name.
         is_free = path.stem not in sys.modules or path.stem in _task_modules
         module = ModuleType(path.stem if is_free and "." not in path.stem else "_rankone_task")
@@ -131,9 +141,39 @@ class OwnCode:
         return RecipeError(message)
 
 
+def _imported_files(task: Path) -> dict[str, str]:
+    """The code of each module in the task's folder that its import statements lead to."""
+    found: dict[str, str] = {}
+    waiting = [(task.stem, task)]
+    while waiting:
+        module, file = waiting.pop()
+        with suppress(OSError, SyntaxError, ValueError):  # Importing it will name the mistake.
+            tree = ast.parse(file.read_bytes())
+            found[module] = ast.unparse(tree)
+            package = file.relative_to(task.parent).parts[:-1]
+            for parts in _imported_names(tree, package):
+                place = task.parent.joinpath(*parts)
+                for candidate in (place / "__init__.py", place.with_suffix(".py")):
+                    if ".".join(parts) not in found and candidate.is_file():
+                        waiting.append((".".join(parts), candidate))
+    return {module: code for module, code in found.items() if module != task.stem}
+
+
+def _imported_names(tree: ast.AST, package: tuple[str, ...]) -> Iterator[list[str]]:
+    """Each dotted name in an import statement, and the packages above it."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level = getattr(node, "level", 0)
+            above = package[: len(package) + 1 - level] if level else ()
+            for alias in node.names:
+                name = f"{getattr(node, 'module', None) or ''} {alias.name}"
+                parts = [*above, *name.replace(".", " ").split()]
+                yield from (parts[: end + 1] for end in range(len(parts)))
+
+
 def _gist(error: BaseException) -> str:
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg}"
     if _QUOTED_FRAME.search(str(error)):
         return str(error).strip().splitlines()[-1]
-    return f"{type(error).__name__}: {first_line(error)}"
+    return with_type(error)

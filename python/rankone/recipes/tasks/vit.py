@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torchvision.transforms import v2
 
@@ -28,11 +29,12 @@ _Transform = Callable[[torch.Tensor], torch.Tensor]
 class VisionTask(BuiltInTask):
     def __init__(self, settings: VisionSettings) -> None:
         self._settings = settings
-        self._images = images = load_images(settings.data, settings.val_fraction)
+        images = load_images(settings.data, settings.val_fraction)
         self._classes = images.classes
         if settings.train_samples:
             train = images.train.take(subset(len(images.train), settings.train_samples))
-            self._images = images = dataclasses.replace(images, train=train)
+            images = dataclasses.replace(images, train=train)
+        self._images = images
         source = images.train.source
         shape = (3, _SIZE_FOR_FILES) if isinstance(source, list) else source.shape[1:]
         self._channels = 3 if settings.rgb else shape[0]
@@ -55,8 +57,6 @@ class VisionTask(BuiltInTask):
         )
 
     def build_model(self) -> nn.Module:
-        from timm.models.vision_transformer import VisionTransformer
-
         settings = self._settings
         return VisionTransformer(
             img_size=self._size,

@@ -1,6 +1,5 @@
 """`rankone train`."""
 
-import dataclasses
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,7 +39,7 @@ def run_training(
         saved = team.from_leader(folder.saved_settings) if resume else None
         if saved is not None and saved.task == task_name:
             # What the command leaves out is as it was; what it gives must agree.
-            named = dataclasses.replace(saved, optimizer=name, preset=preset or saved.preset)
+            named = saved.model_dump() | {"optimizer": name, "preset": preset or saved.preset}
             settings = override(named, {**overrides, **own_overrides})
         team.from_leader(lambda: folder.check_usable(settings, resume=resume))
         if resume and saved is None:
@@ -61,7 +60,7 @@ def _train_with_progress(
     with console.status("Reading the data"):
         task = team.leader_first(lambda: load_task(settings, cache))
     terminal.announce_data(console, task.data)
-    total = total_steps(settings, task)
+    total = total_steps(settings, task.data)
     with terminal.ProgressBar(console, total) as bar, terminal.deferred_interrupts() as stop:
 
         def show(record: Record) -> None:

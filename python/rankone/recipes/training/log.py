@@ -9,6 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from rankone._tools.output import to_json
 from rankone.recipes.common import storage
 
 
@@ -53,7 +54,7 @@ class MetricsLog(History):
             if name != "step"
         ]
         with storage.naming(self._folder):
-            self._file.write(storage.to_json(record) + "\n")
+            self._file.write(to_json(record) + "\n")
             self._add_event(step=record["step"], summary=Summary(value=values))
             self._events.flush()
 

@@ -132,7 +132,8 @@ class _Run:
 
 
 def check_same_data(saved: Record, fingerprint: str, folder: RunFolder) -> None:
-    if saved["data_fingerprint"] != fingerprint:
+    # What follows the "+" covers the files that a task imports, which earlier runs did not record.
+    if saved["data_fingerprint"] not in (fingerprint, fingerprint.partition("+")[0]):
         raise RecipeError(
             f"{folder.path}: the data has changed since this run began, or the task's code has; "
             "choose another --out"

@@ -4,7 +4,6 @@ import os
 import platform
 import resource
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 import rankone
-from rankone.recipes.common.devices import choose_device, hardware_name
+from rankone._tools.devices import choose_device, clock, hardware_name
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import BuiltInSettings, Settings
 from rankone.recipes.training.parallel import ALONE, Team
@@ -70,10 +69,7 @@ class Machine:
         )
 
     def clock(self) -> float:
-        """The time, once the device has finished what it was given."""
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter()
+        return clock(self.device)
 
     def peak_memory(self) -> int:
         """Bytes of the run's tensors on CUDA; elsewhere, of the whole process since it began."""

@@ -1,6 +1,10 @@
 """Builds a run's optimizer and its learning-rate schedule."""
 
+import functools
+import inspect
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -9,39 +13,44 @@ from torch import nn
 
 import rankone
 from rankone.recipes.common.errors import RecipeError, first_line
-from rankone.recipes.common.settings import CLASS_NAMES, Settings
-from rankone.recipes.tasks import Task
+from rankone.recipes.common.settings import CLASS_NAMES, ONE_WORD, Settings
 from rankone.recipes.training.parallel import ALONE, Team
 
 _SHORT_DTYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _BASELINE: dict[str, Any] = {"weight_decay": 0.1, "fused": True}
-_BASELINE_ARGUMENTS = {"betas": (0.9, 0.999), "weight_decay": _BASELINE["weight_decay"]}
 _BASELINE_FLAGS = ("amsgrad", "capturable", "differentiable", "foreach", "fused", "maximize")
 
 
+@contextmanager
+def refusals(opening: str) -> Iterator[None]:
+    """torch's optimizers and ours refuse an option or a weight with errors of many kinds."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise RecipeError(f"{opening}: {first_line(error)}") from error
+
+
 def build_optimizer(
-    settings: Settings, task: Task, model: nn.Module, total_steps: int, team: Team = ALONE
+    settings: Settings, model: nn.Module, total_steps: int, team: Team = ALONE
 ) -> torch.optim.Optimizer:
     name, options = settings.optimizer, _arguments(settings, total_steps)
-    if name == "robn":
+    if name.startswith("robn"):
         options.setdefault("seed", settings.seed)
-    try:
+    with refusals(f"{name} refuses this model with {settings.optimizer_options}"):
         if name == "adamw":
-            return _adamw(model, lr=settings.lr, **options)
-        routed = [{"params": model, "rule": name}] if _names_its_rule(settings, task) else model
+            return _adamw(model, **options)
+        routed = [{"params": model, "rule": name}] if _names_its_rule(settings) else model
         optimizer: torch.optim.Optimizer = attrgetter(_constructor(settings))(rankone)(
-            routed, lr=settings.lr, **team.optimizer_options, **options
+            routed, **team.optimizer_options, **options
         )
-    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise RecipeError(
-            f"{name} refuses {settings.optimizer_options}: {first_line(error)}"
-        ) from error
     return optimizer
 
 
-def as_python(settings: Settings, task: Task, total_steps: int) -> str:
+def as_python(settings: Settings, total_steps: int) -> str:
     """A line that builds the same optimizer for `model`."""
-    options = {"lr": settings.lr, **_arguments(settings, total_steps)}
+    options = _arguments(settings, total_steps)
     if settings.optimizer == "adamw":
         options = options | _BASELINE | options
         start = (
@@ -49,26 +58,46 @@ def as_python(settings: Settings, task: Task, total_steps: int) -> str:
             "{'params': [p for p in model.parameters() if p.ndim < 2], 'weight_decay': 0}]"
         )
     else:
-        routed = "model"
-        if _names_its_rule(settings, task):
+        routed = "model.parameters()" if _starts_from_adamw(settings) else "model"
+        if _names_its_rule(settings):
             routed = f"[{{'params': model, 'rule': {settings.optimizer!r}}}]"
         start = f"rankone.{_constructor(settings)}({routed}"
     return f"optimizer = {start}{''.join(f', {key}={value!r}' for key, value in options.items())})"
 
 
-def _names_its_rule(settings: Settings, task: Task) -> bool:
-    """`from_adamw` stands for a user's one changed line, which passes the module."""
+def value_of(settings: Settings, argument: str) -> Any:
+    """What the optimizer takes for an argument, even if the settings leave it out."""
+    name = CLASS_NAMES[settings.optimizer]
+    kind = torch.optim.AdamW if name == "AdamW" else getattr(rankone, name)
+    baseline = _BASELINE if name.endswith("AdamW") else {}
+    default = baseline.get(argument, inspect.signature(kind).parameters[argument].default)
+    return settings.optimizer_options.get(argument, default)
+
+
+@functools.cache
+def default_matrix_lr(name: str, lr: float) -> float:
+    weight = nn.Parameter(torch.empty(2, 2))
+    rule = name.removesuffix("adamw")
+    optimizer = getattr(rankone, CLASS_NAMES[name])([{"params": [weight], "rule": rule}], lr=lr)
+    return float(optimizer.rates()[rule])
+
+
+def _names_its_rule(settings: Settings) -> bool:
+    """A class in AdamW's place stands for a user's one changed word, which names no rule."""
     optimizer = getattr(rankone, CLASS_NAMES[settings.optimizer])
     return (
-        task.has_no_adamw_part
+        settings.has_no_adamw_part
         and hasattr(optimizer, "from_adamw")
         and not _starts_from_adamw(settings)
     )
 
 
 def _constructor(settings: Settings) -> str:
-    name = CLASS_NAMES[settings.optimizer]
-    return f"{name}.from_adamw" if _starts_from_adamw(settings) else name
+    name = settings.optimizer
+    if _starts_from_adamw(settings):
+        name = CLASS_NAMES[ONE_WORD.get(name, name)]
+        return name if name.endswith("AdamW") else f"{name}.from_adamw"
+    return CLASS_NAMES[name]
 
 
 def _starts_from_adamw(settings: Settings) -> bool:
@@ -78,15 +107,14 @@ def _starts_from_adamw(settings: Settings) -> bool:
     optimizer = getattr(rankone, CLASS_NAMES[settings.optimizer], None)
     if wanted and not hasattr(optimizer, "from_adamw"):
         raise RecipeError(f"{settings.optimizer} has no from_adamw")
-    return wanted
+    return wanted or settings.optimizer in ONE_WORD.values()
 
 
 def _arguments(settings: Settings, total_steps: int) -> dict[str, Any]:
-    arguments = _keyword_arguments(settings.optimizer_options)
+    arguments = {"lr": settings.lr, **_keyword_arguments(settings.optimizer_options)}
     arguments.pop("from_adamw", None)
     if _starts_from_adamw(settings):
-        # Where the baseline leaves an argument out, this must mean the same.
-        arguments = _BASELINE_ARGUMENTS | arguments
+        arguments.setdefault("weight_decay", _BASELINE["weight_decay"])
     if settings.optimizer == "oam":
         arguments.setdefault("warmup_steps", _warmup_steps(settings, total_steps))
     return arguments

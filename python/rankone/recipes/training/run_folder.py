@@ -1,33 +1,81 @@
 """A run's files. The training loop reaches the disk only through `RunFolder` and `MetricsLog`."""
 
-import dataclasses
 import json
 import math
 import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, Literal, cast
 
 import torch
+from pydantic import BaseModel
 
+from rankone._tools.output import to_json
 from rankone.recipes.common import storage
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import Settings, differences, restore
+from rankone.recipes.common.validation import Count, Number, Whole, explaining
 from rankone.recipes.training.log import MetricsLog
 
 Record = dict[str, Any]
 
-_NUMBER = int | float
-_LOSS = int | float | None  # None stands for a number that is not finite.
-_MACHINE = dict.fromkeys(("device", "hardware", "precision", "python", "torch", "rankone"), str)
-_SUMMARY = {
-    "status": {"finished", "diverged", "dropped"},
-    **dict.fromkeys(("steps", "peak_memory_bytes", "optimizer_state_bytes", "parameters"), int),
-    **dict.fromkeys(("train_seconds", "optimizer_seconds", "optimizer_ms_per_step"), _NUMBER),
-    **dict.fromkeys(("data", "data_fingerprint"), str),
-    "initial_val_loss": _LOSS,
-    "basis_variation?": {"mean": _NUMBER, "standard_error": _LOSS, "steps": int},
-    "machine": {**_MACHINE, "threads": int},
-}
+_SETTINGS_VERSION = 2
+
+
+class _Machine(BaseModel, strict=True):
+    device: str
+    hardware: str
+    threads: Count
+    precision: str
+    python: str
+    torch: str
+    rankone: str
+
+
+class _Variation(BaseModel, strict=True):
+    mean: Number
+    standard_error: Number | None
+    steps: Count
+
+
+class _Measures(BaseModel, strict=True, extra="allow"):
+    """A task names its own metrics. None stands for a number that is not finite."""
+
+    __pydantic_extra__: dict[str, Number | None]
+
+
+class _Start(_Measures):
+    seconds: Number
+    val_loss: Number | None
+
+
+class _Step(_Measures):
+    seconds: Number
+    optimizer_seconds: Number
+    train_loss: Number | None
+
+
+class _Summary(_Measures):
+    status: Literal["finished", "diverged", "dropped"]
+    steps: Count
+    val_loss: Number | None
+    initial_val_loss: Number | None
+    train_loss: Number | None
+    basis_variation: _Variation | None = None
+    train_seconds: Number
+    optimizer_seconds: Number
+    optimizer_ms_per_step: Number
+    peak_memory_bytes: Whole
+    optimizer_state_bytes: Whole
+    parameters: Whole
+    data: str
+    data_fingerprint: str
+    machine: _Machine
+
+
+class _Finished(_Summary):
+    val_loss: Number
+    train_loss: Number
+    tuning_loss: Number = math.nan
 
 
 class RunFolder:
@@ -42,24 +90,17 @@ class RunFolder:
     def saved_settings(self) -> Settings | None:
         if not self._settings.exists():
             return None
-        values = storage.read_json(self._settings)
-        try:
-            return restore(values)
-        except (RecipeError, TypeError) as error:
-            raise RecipeError(f"{self._settings}: is not a run's settings: {error}") from error
+        values, version = storage.read_json(self._settings, _SETTINGS_VERSION)
+        with explaining(f"{self._settings}: is not a run's settings: "):
+            return restore(values, version)
 
     def summary(self) -> Record | None:
         """Exists once the run has finished, diverged or been dropped from a search."""
         if not self._summary.exists():
             return None
-        summary = storage.read_json(self._summary)
-        storage.check_fields(summary, _SUMMARY, self._summary)
-        outcome = _NUMBER if summary["status"] == "finished" else _LOSS
-        metrics = {name: _LOSS for name in summary if name.startswith(("val_", "train_"))}
-        fields = metrics | dict.fromkeys(("val_loss", "train_loss", "tuning_loss?"), outcome)
-        storage.check_fields(summary, fields, self._summary)
-        if summary["steps"] < 1:
-            raise RecipeError(f"{self._summary}: steps cannot be {summary['steps']}")
+        summary, _ = storage.read_json(self._summary)
+        with explaining(f"{self._summary}: "):
+            (_Finished if summary.get("status") == "finished" else _Summary).model_validate(summary)
         return summary
 
     def check_usable(self, settings: Settings, *, resume: bool) -> None:
@@ -83,9 +124,9 @@ class RunFolder:
         """Opens the log to continue after `step`, dropping whatever a killed run wrote past it."""
         self.path.mkdir(parents=True, exist_ok=True)
         kept = self.metrics(through=step) if step else []
-        storage.write_json(self._settings, dataclasses.asdict(settings))
+        storage.write_json(self._settings, settings.model_dump(), _SETTINGS_VERSION)
         with storage.replacing(self._metrics) as file:
-            file.writelines(f"{storage.to_json(record)}\n".encode() for record in kept)
+            file.writelines(f"{to_json(record)}\n".encode() for record in kept)
         return MetricsLog(self._metrics, self.path / "tensorboard", kept)
 
     def metrics(self, through: int) -> list[Record]:
@@ -119,7 +160,8 @@ class RunFolder:
             raise RecipeError(
                 f"{self._checkpoint}: is damaged or unreadable: {first_line(error)}"
             ) from error
-        return storage.check_format(state, self._checkpoint)
+        storage.take_version(state, self._checkpoint)
+        return dict(state)
 
     def finish(self, summary: Record) -> None:
         storage.write_json(self._summary, summary)
@@ -131,9 +173,8 @@ def _read_record(line: str, step: int) -> Record:
     record = json.loads(line)
     if not isinstance(record, dict) or record.get("step") != step:
         raise ValueError(line)
-    needed = {"train_loss": _LOSS, "optimizer_seconds": _NUMBER} if step else {"val_loss": _LOSS}
-    fields = dict.fromkeys(record, _LOSS) | needed | {"seconds": _NUMBER}
-    storage.check_fields(record, fields, f"step {step}")
+    with explaining(f"step {step}: "):
+        (_Step if step else _Start).model_validate(record)
     return {name: math.nan if value is None else value for name, value in record.items()}
 
 

@@ -28,7 +28,7 @@ class ProgressBar:
     def __init__(self, console: Console, total: int) -> None:
         self._total = total
         self._first: tuple[float, float] | None = None
-        self._done = 0.0
+        self._done = self._drawn_at = 0.0
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -37,7 +37,7 @@ class ProgressBar:
             TextColumn("left"),
             console=console,
             transient=True,
-            refresh_per_second=2,
+            auto_refresh=False,  # Its thread could hold a lock just as a run is forked.
             speed_estimate_period=300,
             disable=not console.is_terminal,
         )
@@ -57,6 +57,9 @@ class ProgressBar:
             self._progress.reset(self._bar, completed=int(done))
         self._done = done
         self._progress.update(self._bar, completed=done, description=description)
+        if time.monotonic() - self._drawn_at > 0.5:
+            self._drawn_at = time.monotonic()
+            self._progress.refresh()
 
     def print(self, line: str) -> None:
         if self._first is not None and self._first[1] < self._done < self._total:

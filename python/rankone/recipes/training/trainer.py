@@ -8,42 +8,41 @@ import torch
 
 import rankone
 from rankone.recipes.common.errors import RecipeError
-from rankone.recipes.common.settings import BuiltInSettings, Settings
+from rankone.recipes.common.settings import Settings
 from rankone.recipes.data.order import derive_seed
-from rankone.recipes.tasks.base import Task
+from rankone.recipes.tasks.base import DataInfo, Task
 from rankone.recipes.training.basis_variation import BasisVariation
 from rankone.recipes.training.machine import Machine
 from rankone.recipes.training.objectives import objective_of
-from rankone.recipes.training.optimizers import build_optimizer, lr_factor
+from rankone.recipes.training.optimizers import build_optimizer, lr_factor, refusals
 
 
-def total_steps(settings: Settings, task: Task) -> int:
-    samples = (settings.epochs or 0) * task.data.train_size
-    return settings.steps or math.ceil(samples / settings.step_size)
+def total_steps(settings: Settings, data: DataInfo) -> int:
+    size = getattr(settings, "batch_size", None) or getattr(settings, "batches_per_step", 1)
+    return settings.steps or math.ceil((settings.epochs or 0) * data.train_size / size)
 
 
-def validation_size(settings: Settings, task: Task) -> int:
+def validation_size(settings: Settings, data: DataInfo) -> int:
     """In samples, or for a user's own task in batches."""
-    limit = settings.eval_samples if isinstance(settings, BuiltInSettings) else None
-    return min(task.data.val_size, limit or task.data.val_size)
+    return min(data.val_size, getattr(settings, "eval_samples", None) or data.val_size)
 
 
 class Trainer:
     """Every random draw is seeded from its place in the run, so the state holds no generator."""
 
     def __init__(self, task: Task, settings: Settings, machine: Machine) -> None:
-        if settings.score_apart and validation_size(settings, task) < 2:
+        if settings.score_apart and validation_size(settings, task.data) < 2:
             raise RecipeError("score_apart needs two or more validation samples or batches")
         self._settings = settings
         self._machine = machine
         self._team = team = machine.team
-        self.total_steps = total_steps(settings, task)
+        self.total_steps = total_steps(settings, task.data)
         self.steps_done = 0
         self.objective = objective_of(task, settings, machine)
         torch.manual_seed(derive_seed(settings.seed, "weights"))
         self.model = task.build_model().to(machine.device)
         self._network = team.spread(self.model, machine.device)
-        self.optimizer = build_optimizer(settings, task, self.model, self.total_steps, team)
+        self.optimizer = build_optimizer(settings, self.model, self.total_steps, team)
         self._scaler = torch.GradScaler(machine.device.type, enabled=machine.precision == "fp16")
         self._variation = None
         monitors = settings.monitor_every and team.parallel != "fsdp"  # It needs whole weights.
@@ -59,11 +58,12 @@ class Trainer:
         self.model.train()
         self.optimizer.zero_grad()
         metrics = self.objective.accumulate(self._network, step, batches, self._backward)
-        if self._settings.clip_grad_norm:
-            self._scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.clip_grad_norm)
-        started = self._machine.clock()
-        self._scaler.step(self.optimizer)
+        with refusals(f"{self._settings.optimizer} cannot step this model"):
+            if limit := self._settings.clip_grad_norm:
+                self._scaler.unscale_(self.optimizer)
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+            started = self._machine.clock()
+            self._scaler.step(self.optimizer)
         metrics["optimizer_seconds"] = self._machine.clock() - started
         if self._variation:
             metrics |= self._variation.take()

@@ -1,0 +1,203 @@
+"""Runs each job in a process of its own, so that no job sees what another did to the task.
+
+A fork starts from the task as this process loaded it, at no cost. Where a fork cannot work, a new
+interpreter loads the task again. Both give the same run.
+"""
+
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import stat
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+import torch._dynamo  # Every torch optimizer imports it, which would cost each fork seconds.
+
+from rankone._tools.devices import choose_device
+from rankone._tools.errors import with_type
+from rankone.recipes.common.errors import RecipeError, first_line
+from rankone.recipes.common.settings import Settings
+from rankone.recipes.tasks import Task, load_source
+from rankone.recipes.training.terminal import stop_watching_loaders
+
+# Takes the task, a function to report progress to, and one that says whether to stop.
+Job = Callable[[Task, Callable[[Any], None], Callable[[], bool]], Any]
+# Their native threads do not survive a fork, after which they wait for ever.
+_UNFORKABLE = {"jax", "polars", "tensorflow"}
+
+
+class Launcher:
+    def __init__(self, settings: Settings, cache: Path, given: object | None) -> None:
+        """`given` is a task of the user's own that is already a Python object."""
+        # Otherwise, merely asking whether there is a GPU keeps forks from using it.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        threads = set(threading.enumerate())
+        self._source = load_source(settings, cache, given)
+        # A new interpreter runs a module's file again.
+        self._arguments = (settings, cache, None if getattr(settings, "task_file", None) else given)
+        started = {type(thread).__module__ for thread in set(threading.enumerate()) - threads}
+        self._forks = (
+            sys.platform == "linux"
+            and not (started - {"tqdm._monitor"} or multiprocessing.active_children())
+            and not _UNFORKABLE & sys.modules.keys()
+            and torch.get_default_device().type == "cpu"
+            and _a_fork_can_use(settings.device)
+        )
+
+    def start(self, job: Job) -> "Process":
+        arguments, source = self._arguments, self._source
+        if self._forks:
+            return Process(lambda *channels: job(source(), *channels), fork=True)
+        return Process(lambda *channels: job(load_source(*arguments)(), *channels), fork=False)
+
+
+def _a_fork_can_use(device: str) -> bool:
+    """It cannot once this process has used that GPU."""
+
+    def attempt(*_: object) -> None:
+        torch.ones((), device=choose_device(device), requires_grad=True).exp().backward()
+
+    try:
+        Process(attempt, fork=True).finish()
+    except (RuntimeError, RecipeError):
+        return False
+    return True
+
+
+class Process:
+    """Wait on `connection`, and call `receive` until `done`."""
+
+    def __init__(self, work: Callable[..., Any], *, fork: bool) -> None:
+        self.done, self.progress, self.result = False, None, None
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._join = self._fork(work, theirs) if fork else self._spawn(work, theirs)
+
+    def _fork(self, work: Callable[..., Any], theirs: Connection) -> Callable[[], object]:
+        def child() -> None:
+            self.connection.close()
+            _reopen_files()
+            _serve(theirs, lambda: work)
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        # OpenMP keeps a pool for each thread, and hangs on an inherited one. A new thread has none.
+        starter = threading.Thread(target=process.start)
+        starter.start()
+        starter.join()
+        if process.pid is None:
+            raise RecipeError("the system could not start another process; use fewer --jobs")
+        return process.join
+
+    def _spawn(self, work: Callable[..., Any], theirs: Connection) -> Callable[[], object]:
+        """Unlike multiprocessing's, it does not run the caller's script again."""
+        try:
+            pickled = cloudpickle.dumps(work)
+        except Exception as error:  # Pickling runs the object's own code.
+            raise RecipeError(
+                f"give a task file, or an object that can be pickled: {first_line(error)}"
+            ) from error
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            # A set of strings must have one order in every run.
+            env={"PYTHONHASHSEED": "0", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        theirs.close()
+        with suppress(OSError):  # If it has died, `receive` will say so.
+            self.connection.send_bytes(pickled)
+        return process.wait
+
+    def receive(self) -> None:
+        """Takes the next message, and raises what the job raised."""
+        try:
+            self.done, value, causes = self.connection.recv()
+        except (EOFError, OSError):
+            died = "a run's process died, perhaps out of memory; add --resume, with fewer --jobs"
+            self.done, value, causes = True, None, [RecipeError(died)]
+        if not self.done:
+            self.progress = value
+            return
+        self._join()
+        self.connection.close()
+        self.result = value
+        for error, cause in itertools.pairwise(causes):
+            error.__cause__ = cause
+        if causes:
+            raise causes[0]
+
+    def finish(self) -> Any:
+        try:
+            while not self.done:
+                self.receive()
+        finally:
+            self.connection.close()  # After an interruption, this ends the process.
+        return self.result
+
+    def ask_to_stop(self) -> None:
+        with suppress(OSError):
+            self.connection.send(None)
+
+
+def _serve(connection: Connection, get_work: Callable[[], Callable[..., Any]]) -> None:
+    stop = threading.Event()
+
+    def request_stop(*_: object) -> None:
+        stop.set()
+        stop_watching_loaders()
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                connection.recv()
+                stop.set()
+        os._exit(1)  # The parent has gone.
+
+    # A terminal or a job scheduler signals every process, but a run must save its checkpoint.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, request_stop)
+    # A loader's workers must still end when torch terminates them.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    try:
+        work = get_work()
+        threading.Thread(target=listen, daemon=True).start()
+        result = work(lambda progress: connection.send((False, progress, [])), stop.is_set)
+        connection.send((True, result, []))
+    except BaseException as error:
+        # Pickling drops an error's cause and traceback.
+        chain = [error, error.__cause__, Exception("".join(traceback.format_exception(error)))]
+        connection.send((True, None, [_portable(each) for each in chain if each is not None]))
+
+
+def _portable(error: BaseException) -> BaseException:
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:  # Pickling runs the error's own code.
+        return RuntimeError(with_type(error))
+    return copy
+
+
+def _reopen_files() -> None:
+    """A fork shares its place in each open file with the other forks. Readers get their own."""
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):
+            number, access = int(link.name), link.lstat().st_mode
+            if link.is_file() and not access & stat.S_IWUSR:
+                with link.open("rb", buffering=0) as own:
+                    own.seek(os.lseek(number, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), number, os.get_inheritable(number))
+
+
+if __name__ == "__main__":
+    parent = Connection(int(sys.argv[1]))
+    _serve(parent, lambda: pickle.loads(parent.recv_bytes()))

@@ -1,0 +1,161 @@
+"""A comparison's runs share nothing, so equal optimizers give equal runs on any task."""
+
+import runpy
+import sys
+import threading
+import types
+
+import pytest
+import torch
+
+import rankone.recipes
+from rankone.recipes.comparison import processes
+from recipe_support import metrics, terminate_the_group, untimed
+
+EQUALS = {"optimizers": ["muon", "muon:momentum=0.95"], "quick": True}
+TINY = {"steps": 9, "evaluations": 2, "device": "cpu", "threads": 1}
+TASK = """\
+import functools, os, random
+import torch
+from torch import nn
+
+X = torch.randint(20, (48,))
+Y = X % 2
+BATCHES = list(zip(X.split(12), Y.split(12)))
+with open(__file__ + ".loads", "a") as log:
+    log.write("x")
+
+def head(): return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+def model(): return nn.Sequential(nn.Embedding(20, 8), head())
+def train_data(): return BATCHES
+def val_data(): return [(X, Y)]
+def loss(model, batch): return nn.functional.cross_entropy(model(batch[0]), batch[1])
+"""
+LEAKS = {
+    "pretrained vectors": """
+VECTORS = torch.randn(20, 8)
+def model(): return nn.Sequential(nn.Embedding.from_pretrained(VECTORS, freeze=False), head())
+""",
+    "a list shuffled in place": """
+def train_data():
+    random.shuffle(BATCHES)
+    return BATCHES
+""",
+    "a frozen backbone's statistics": """
+BACKBONE = nn.Sequential(nn.Embedding(20, 8), nn.BatchNorm1d(8)).requires_grad_(False)
+def model(): return nn.Sequential(BACKBONE, head())
+""",
+    "validation that draws": """
+def train_data(): yield from random.sample(BATCHES, 4)
+def val_data(): return [(torch.randint(20, (48,)), Y)]
+""",
+    "a cached model": "model = functools.cache(model)",
+    "a place in an open file": """
+FILE = open(__file__, "rb", buffering=0)
+def train_data():
+    while True: yield torch.tensor(list(FILE.read(12))) % 20, Y[:12]
+""",
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(added=""):
+        (tmp_path / "leaky.py").write_text(TASK + added)
+        return tmp_path / "leaky.py"
+
+    return written
+
+
+def runs(task, out, **options):
+    rankone.recipes.compare(task, out=out, **EQUALS | TINY | options)
+    return [untimed(metrics(run)) for run in sorted(out.glob("runs/*/*"))]
+
+
+def as_object(file):
+    torch.manual_seed(0)
+    names = runpy.run_path(str(file))
+    return types.SimpleNamespace(
+        **{n: names[n] for n in ("model", "train_data", "val_data", "loss")}
+    )
+
+
+@pytest.fixture
+def forks(monkeypatch):
+    """Whatever other tests have imported."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux forks")
+    monkeypatch.setattr(processes, "_UNFORKABLE", set())
+    monkeypatch.setattr(processes.multiprocessing, "active_children", list)
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_equal_optimizers_give_equal_runs(leak, write, tmp_path, forks):
+    file = write(LEAKS[leak])
+    task = as_object(file)
+    found = runs(file, tmp_path / "file") + runs(file, tmp_path / "jobs", jobs=2)
+    found += runs(task, tmp_path / "object") + runs(task, tmp_path / "again", jobs=2)
+    assert found == [found[0]] * 8
+    assert found[0][-1]["val_loss"] != found[0][0]["val_loss"]
+
+
+def test_the_top_of_a_file_runs_once(write, tmp_path, forks):
+    runs(write(), tmp_path / "out", jobs=2)
+    assert (tmp_path / "leaky.py.loads").read_text() == "x"
+
+
+def test_a_fork_has_threads_after_the_top_has_used_them(write, tmp_path, forks):
+    added = """
+torch.ones(2**20).exp()
+def metrics(*_): return {"sum": torch.ones(2**20).sum(), "threads": torch.get_num_threads()}
+"""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        last = runs(write(added), tmp_path / "out", threads=2, optimizers=["muon"])[0][-1]
+    finally:
+        torch.set_num_threads(before)
+    assert (last["val_sum"], last["val_threads"]) == (2**20, 2)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("kind", ["file", "object"])
+def test_new_interpreters_give_the_same_runs(kind, write, tmp_path, monkeypatch):
+    """As on a GPU that this process has already used."""
+    file = write(LEAKS["pretrained vectors"])
+    expected = runs(file, tmp_path / "expected", optimizers=["muon"])
+    monkeypatch.setattr(processes, "_a_fork_can_use", lambda device: False)
+    task = file if kind == "file" else as_object(file)
+    assert runs(task, tmp_path / "out", optimizers=["muon"]) == expected
+
+
+def test_a_thread_that_the_top_starts_serves_the_run(write, tmp_path):
+    added = """
+import concurrent.futures
+POOL = concurrent.futures.ThreadPoolExecutor(1)
+POOL.submit(int).result()
+def train_data(): return POOL.submit(list, BATCHES).result(timeout=20)
+"""
+    assert len(runs(write(added), tmp_path / "out", optimizers=["muon"])[0]) == 10
+
+
+def test_an_object_that_cannot_be_sent_is_refused(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "_a_fork_can_use", lambda device: False)
+    task = as_object(write())
+    task.lock = threading.Lock()
+    with pytest.raises(rankone.recipes.RecipeError, match="can be pickled"):
+        runs(task, tmp_path / "out")
+
+
+def test_a_process_that_dies_is_reported(write, tmp_path):
+    with pytest.raises(rankone.recipes.RecipeError, match="process died"):
+        runs(write("def loss(model, batch): os._exit(9)"), tmp_path / "out")
+
+
+def test_sigterm_that_ends_the_users_workers_saves_the_checkpoint(write, tmp_path):
+    file = write(
+        "def train_data(): return torch.utils.data.DataLoader(BATCHES, None, num_workers=1)"
+    )
+    command = ["compare", str(file), "--quick", "--optimizers", "lion", "--steps", "1000000"]
+    command += ["--device", "cpu", "--out", str(tmp_path / "out")]
+    terminate_the_group(command, lambda: tmp_path.rglob("metrics.jsonl"), count=1)
