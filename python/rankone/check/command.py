@@ -1,5 +1,6 @@
 """Runs every probe and the timing, and gathers the plain data that `--json` prints."""
 
+import gc
 import platform
 import statistics
 from collections.abc import Iterator
@@ -78,6 +79,9 @@ def _describe(device: torch.device, hardware: str) -> Record:
 def _check_path(path: str, subjects: list[Subject], device: torch.device) -> Iterator[Record]:
     progress(f"Checking the {path} path on {device}")
     for name, probe in probes_for(device).items():
+        # Each of the hundreds of optimizers looks for its model among all that is not frozen.
+        gc.collect()
+        gc.freeze()
         for subject in subjects:
             if outcome := _ask(probe, subject, path):
                 yield {"case": subject.case.label, "path": path, "check": name, **outcome}
