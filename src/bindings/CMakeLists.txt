@@ -5,7 +5,7 @@ target_sources(_C PRIVATE ${kernel_objects})
 target_link_libraries(_C PRIVATE rankone_settings Threads::Threads "${torch_python}")
 target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/stl.h>)
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
-# pybind11's templates are slow to optimize, and no arithmetic is done here.
+# pybind11's templates are slow to optimize, and neither they nor the core do arithmetic.
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O1>)
 if(NOT APPLE)
   file(CONFIGURE OUTPUT exports.txt CONTENT "{ global: PyInit__C; local: *; };\n")

@@ -105,7 +105,7 @@ def _run(command: list[str], environment: dict[str, str], log: Path, progress: _
     ):
         raise BuildError(
             "rankone's build was killed, most likely for lack of memory. Try again with "
-            f"MAX_JOBS=1 and 2 GB free. The log is {log}"
+            f"MAX_JOBS=1 and 3 GB free. The log is {log}"
         )
     if process.returncode != 0:
         raise BuildError(f"rankone's build failed: {first_error(output)}\nThe log is {log}")

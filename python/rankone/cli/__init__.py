@@ -11,19 +11,19 @@ import rankone
 from rankone import bench as benchmark
 from rankone._builder.toolchain import BuildError
 from rankone._tools.errors import UserError, first_line
-from rankone.recipes import RecipeError
 
 # The extra that brings each module.
-_EXTRAS = dict.fromkeys(("timm", "torchvision"), "vision") | dict.fromkeys(
-    (
-        *("jinja2", "matplotlib", "numpy", "PIL", "pyarrow", "pydantic", "rich", "sklearn"),
-        *("cloudpickle", "tensorboard", "transformers"),
-    ),
-    "recipes",
-)
+_EXTRAS = {
+    **dict.fromkeys(("cloudpickle", "jinja2", "matplotlib", "numpy", "PIL", "pyarrow"), "recipes"),
+    **dict.fromkeys(("pydantic", "rich", "sklearn", "tensorboard", "transformers"), "recipes"),
+    **dict.fromkeys(("timm", "torchvision"), "vision"),
+}
 # For the help, which must not wait for the binary. A test holds them to the recipes' own lists.
-OPTIMIZERS = ("adamw", "normalizedsgd", "lion", "muon", "normuon", "snsu", "robn", "oam")
-PRESET_NAMES = ("small", "medium", "paper", "finetune")
+OPTIMIZERS = (
+    *("adamw", "normalizedsgd", "lion", "muon", "normuon", "snsu", "robn", "oam"),
+    *("muonadamw", "normuonadamw", "snsuadamw", "robnadamw"),
+)
+PRESET_NAMES = ("small", "medium", "long", "paper", "finetune")
 # Settings with a flag of their own: the flag's placeholder and its help.
 _SETTING_FLAGS = {
     "data": ("PATH", "your own text (lm) or images (vit)"),
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if module not in _EXTRAS:
             raise
         return _fail(f"this command needs {module}: {_install_command(_EXTRAS[module])}")
-    except (RecipeError, UserError) as error:
+    except UserError as error:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
@@ -183,7 +183,7 @@ def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget",
         type=int,
         metavar="N",
-        help="runs that tune each optimizer's rates, or AdamW's and Lion's betas and decay too "
+        help="runs that tune each optimizer's rates, betas and decay "
         "(default: 12, unless --quick, --full or --rates is given)",
     )
     group.add_argument(
