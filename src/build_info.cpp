@@ -3,7 +3,7 @@
 
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/cuda/build.h"
+#include "kernels/cuda_build.h"
 
 namespace rankone {
 

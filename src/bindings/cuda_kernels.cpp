@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "kernels/backend.h"
-#include "kernels/cuda/build.h"
+#include "kernels/cuda_build.h"
 
 namespace rankone::kernels {
 namespace {

@@ -1,7 +1,7 @@
 // Takes the place of backend.cu in a build without the CUDA kernels.
 
 #include "kernels/backend.h"
-#include "kernels/cuda/build.h"
+#include "kernels/cuda_build.h"
 
 namespace rankone::kernels {
 

@@ -3,8 +3,8 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime.h>
 
-#include "kernels/cuda/build.h"
 #include "kernels/cuda/launches.h"
+#include "kernels/cuda_build.h"
 
 namespace rankone::kernels {
 namespace cuda {

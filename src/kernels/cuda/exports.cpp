@@ -1,7 +1,7 @@
 // All that the kernels' own library shows to the Python package, which loads it.
 
 #include "kernels/backend.h"
-#include "kernels/cuda/build.h"
+#include "kernels/cuda_build.h"
 
 extern "C" {
 

@@ -29,14 +29,14 @@ target_link_libraries(program rankone)
 """
 MAIN = """
 #include <cstdio>
-#include "kernels/cuda/build.h"
+#include "kernels/cuda_build.h"
 int main() {
   const auto [toolkit, why_absent] = rankone::kernels::cuda_build();
   std::printf("%s|%s", toolkit.c_str(), why_absent.c_str());
 }
 """
 KERNELS = """
-#include "kernels/cuda/build.h"
+#include "kernels/cuda_build.h"
 template <class T> concept NeedsCpp20 = true;
 __global__ void kernel() {}
 rankone::kernels::CudaBuild rankone::kernels::cuda_build() { return {RANKONE_CUDA_VERSION, ""}; }
