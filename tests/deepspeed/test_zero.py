@@ -8,6 +8,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from under_deepspeed import (
     Model,
     config_of,
@@ -203,6 +204,34 @@ def test_lions_flat_slices_keep_their_groups_rules(world, stage):
     assert max(world(2).run(check_lions_groups, stage)) <= 1e-4
 
 
+def layers():
+    torch.manual_seed(0)
+    hidden = [layer for _ in range(4) for layer in (nn.Linear(8, 8, bias=False), nn.Tanh())]
+    return [nn.Embedding(11, 8), *hidden, nn.Linear(8, 11, bias=False)]
+
+
+def check_pipeline():
+    loss, whole = nn.functional.cross_entropy, nn.Sequential(*layers())
+    stage = library().pipe.PipelineModule(layers(), 2, loss_fn=loss, partition_method="uniform")
+    config = config_of(1) | {"train_micro_batch_size_per_gpu": len(tokens_of(0))}
+    engine, *_ = library().initialize(
+        model=stage, optimizer=MUON(stage.parameters()), config=config
+    )
+    alone = MUON(whole)
+    for tokens in map(tokens_of, range(3)):
+        engine.train_batch(iter([(tokens, (tokens + 1) % 11)]))
+        alone.zero_grad()
+        loss(whole(tokens), (tokens + 1) % 11).backward()
+        alone.step()
+    own = dict(stage.named_parameters())
+    assert len(own) == 3
+    torch.testing.assert_close(own, {name: whole.get_parameter(name) for name in own})
+
+
+def test_a_pipelines_stages_train_as_the_whole_model(world):
+    world(2).run(check_pipeline)
+
+
 def check_refusal(case, words):
     engine = start(MUON, config_of(2, {"elastic_checkpoint": case == "elastic"}))
     wrapper = engine.optimizer
@@ -229,6 +258,21 @@ def check_refusal(case, words):
 )
 def test_what_is_not_known_is_refused_by_name(world, case, words):
     world(2).run(check_refusal, case, words)
+
+
+def check_monitor_is_refused():
+    monitors = []
+
+    def monitored(groups):
+        monitors.append(rankone.Monitor(optimizer := MUON(groups), health=True))
+        return optimizer
+
+    with pytest.raises(ValueError, match="DeepSpeed or FSDP1 has flattened them"):
+        train(start(monitored, config_of(2)), [0])
+
+
+def test_a_monitor_from_before_the_flattening_refuses_to_go_on(world):
+    world(2).run(check_monitor_is_refused)
 
 
 def check_other_cut(folder):

@@ -1,5 +1,6 @@
 """The state of weights that DeepSpeed or FSDP1 has flattened, as their checkpoints need it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,14 +30,18 @@ def _for_fsdp1(entry: Mapping[str, Any], param: torch.Tensor, sharded: set[str])
     """FSDP1 gathers each key over a whole flat parameter, in one dtype, and cuts every vector."""
     if param.numel() == 0:  # It loads no state there either.
         return {}
+    if any(getattr(value, "dtype", None) == torch.int8 for value in entry.values()):
+        return dict(entry)  # Its scales cannot be gathered, so each rank has to save its own.
     dtype = torch.promote_types(param.dtype, torch.float32)
-    zeros = param.new_zeros((), dtype=dtype).expand_as(param)
+    zeros = functools.partial(torch.zeros_like, param, dtype=dtype)
     whole = {
         k: plain(v.tolist()) if getattr(v, "ndim", 0) else v
         for k, v in entry.items()
         if k not in sharded
     }
-    return whole | {key: entry.get(key, zeros).to(dtype) for key in sorted(sharded)}
+    return whole | {
+        key: entry[key].to(dtype) if key in entry else zeros() for key in sorted(sharded)
+    }
 
 
 def held_of(name: str, shard: FlatShard, saved: Any, saved_range: Any) -> Any:

@@ -6,6 +6,7 @@ tests/deepspeed/ runs every layout that is read here.
 """
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,13 @@ class Layout(NamedTuple):
 def whole_shape(param: torch.Tensor) -> torch.Size | None:
     """Stage 3 and `zero.Init` leave a weight empty between its uses."""
     return vars(param).get("ds_shape")
+
+
+def is_earlier_stage(module: torch.nn.Module) -> bool:
+    """A pipeline builds only this rank's layers, so its last one here need not be the head."""
+    own = vars(module)
+    is_pipeline = any(kind.__name__ == "PipelineModule" for kind in type(module).__mro__)
+    return is_pipeline and bool(own.get("stage_id", 0) + 1 < own.get("num_stages", 0))
 
 
 def layout_of(optimizer: torch.optim.Optimizer, group_count: int) -> Layout | None:
@@ -75,7 +83,8 @@ def refuse_stand_ins(stamp: str) -> None:
                 "DeepSpeed's configuration."
             )
 
-    register_optimizer_step_pre_hook(refuse)
+    if importlib.util.find_spec("deepspeed"):  # It may be imported only later.
+        register_optimizer_step_pre_hook(refuse)
 
 
 def _joined(

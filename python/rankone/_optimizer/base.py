@@ -1,6 +1,5 @@
 """The torch.optim.Optimizer that all of ours derive from."""
 
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypedDict, TypeVar, overload
@@ -98,8 +97,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__([_NO_GROUP], plain(defaults))
         self._all_groups = self.param_groups  # DeepSpeed steps with a list of one in its place.
         found = self._add_groups(groups.as_groups(params), unknown)
-        if "deepspeed" in sys.modules:
-            deepspeed.refuse_stand_ins(ORIGIN)
+        deepspeed.refuse_stand_ins(ORIGIN)
         self._routes.given_at_once = len(self.param_groups)
         self._watch = LoopWatch(self.param_groups[0])
         if "matrix_lr" in settings or "matrix_lr" not in row.keys:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rankone._binary import _C
+from rankone._distributed import deepspeed
 from rankone._distributed.shards import whole_shape
 
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # transformers, timm
@@ -36,7 +37,8 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 def names_its_head(module: nn.Module) -> bool:
     """Whether it is a whole model of a library whose models say where they end."""
-    return any(hasattr(type(module), getter) for getter in _HEAD_GETTERS)
+    has_getter = any(hasattr(type(module), getter) for getter in _HEAD_GETTERS)
+    return has_getter or deepspeed.is_earlier_stage(module)
 
 
 def facts_of(
@@ -62,8 +64,9 @@ def _describe(model: nn.Module) -> Iterator[tuple[Any, ...]]:
             for cls in type(module).__mro__
         ]
         integers = _integers(module) | _integers(vars(module).get("config"), "config.")
-        for getter in filter(lambda name: hasattr(type(module), name), _HEAD_GETTERS):
+        if names_its_head(module):
             integers["names_heads"] = 1
+        for getter in filter(lambda name: hasattr(type(module), name), _HEAD_GETTERS):
             # Some models inherit a getter that their own layers do not support.
             with contextlib.suppress(AttributeError, NotImplementedError):
                 head = getattr(module, getter)()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -132,12 +133,19 @@ def test_fsdp1_trains_as_one_process(world, name, size, is_built_first, strategy
     world(size).run(check_fsdp1, name, is_built_first, strategy)
 
 
-def check_fsdp1_resumes(name, uses_orig_params):
-    models = [fsdp1(Net(), use_orig_params=uses_orig_params) for _ in range(2)]
+def state_of(model, optimizer):
+    keys = "model_state_dict", "optim_state_dict"
+    return dict(zip(keys, get_state_dict(model, optimizer), strict=True))
+
+
+def check_fsdp1_resumes(name, how, folder):
+    models = [fsdp1(Net(), **how) for _ in range(2)]
     first, second = (build(name, model.parameters()) for model in models)
     train(models[0], first, range(2))
-    weights, state = copy.deepcopy(get_state_dict(models[0], first))
-    set_state_dict(models[1], second, model_state_dict=weights, optim_state_dict=state)
+    checkpoint.save(state_of(models[0], first), checkpoint_id=folder)
+    saved = state_of(models[1], second)
+    checkpoint.load(saved, checkpoint_id=folder)
+    set_state_dict(models[1], second, **saved)
     for model, optimizer in zip(models, (first, second), strict=True):
         train(model, optimizer, range(2, 4))
     assert_equal(whole_weights(models[1]), whole_weights(models[0]))
@@ -150,11 +158,43 @@ def check_fsdp1_resumes(name, uses_orig_params):
 
 
 @pytest.mark.parametrize(
-    ("name", "uses_orig_params"),
-    [("Muon", True), ("NorMuon", True), ("ROBN", True), ("Lion", True), ("Lion", False)],
+    ("name", "how"),
+    [
+        ("Muon", {}),
+        ("NorMuon", {}),
+        ("NorMuon", {"sharding_strategy": ShardingStrategy.NO_SHARD}),
+        ("Lion", {}),
+        ("Lion", {"use_orig_params": False}),
+    ],
 )
-def test_fsdp1_resumes_exactly(world, name, uses_orig_params):
-    world(3).run(check_fsdp1_resumes, name, uses_orig_params)
+def test_fsdp1_resumes_exactly(world, name, how, tmp_path):
+    world(3).run(check_fsdp1_resumes, name, how, tmp_path)
+
+
+def check_a_ranks_own_int8_state(uses_orig_params):
+    models = [fsdp1(Net(), use_orig_params=uses_orig_params) for _ in range(2)]
+    first, second = (build("Lion", each.parameters(), state_dtype=torch.int8) for each in models)
+    train(models[0], first, range(2))
+    models[1].load_state_dict(models[0].state_dict())
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    for model, optimizer in zip(models, (first, second), strict=True):
+        train(model, optimizer, range(2, 5))
+    assert_equal(whole_weights(models[1]), whole_weights(models[0]))
+
+
+@pytest.mark.parametrize("uses_orig_params", [False, True])
+def test_each_of_fsdp1s_ranks_may_save_lions_int8_state(world, uses_orig_params):
+    world(2).run(check_a_ranks_own_int8_state, uses_orig_params)
+
+
+def check_monitor_is_refused():
+    optimizer = rankone.Muon(fsdp1(Net()))
+    with pytest.raises(ValueError, match="FSDP1 has flattened them"):
+        rankone.Monitor(optimizer, health=True, theory=False)
+
+
+def test_the_monitor_refuses_flattened_weights(world):
+    world(2).run(check_monitor_is_refused)
 
 
 def check_flat_parameters_are_refused():
