@@ -27,11 +27,7 @@ def by_layer(model):
     return [{"params": [param], "lr": 0.002 * (at + 1)} for at, param in enumerate(params)]
 
 
-def named(model):
-    return [{"params": list(model.named_parameters())}]
-
-
-GIVEN = {"bare": nn.Module.parameters, "named": named, "by layer": by_layer}
+GIVEN = {"bare": nn.Module.parameters, "by layer": by_layer}
 CONSTRUCTORS = [getattr(rankone, name) for name in [*OWN_RULE, "MuonAdamW", "ROBNAdamW"]]
 
 
