@@ -1,17 +1,19 @@
 """A vision transformer that classifies images."""
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Callable
 
 import torch
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torchvision.transforms import v2
 
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.settings import VisionSettings
 from rankone.recipes.data.images import Images, load_images
-from rankone.recipes.data.order import Indices
+from rankone.recipes.data.order import Indices, subset
 from rankone.recipes.tasks.base import Batch, BuiltInTask, DataInfo
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -27,8 +29,12 @@ _Transform = Callable[[torch.Tensor], torch.Tensor]
 class VisionTask(BuiltInTask):
     def __init__(self, settings: VisionSettings) -> None:
         self._settings = settings
-        self._images = images = load_images(settings.data, settings.val_fraction)
+        images = load_images(settings.data, settings.val_fraction)
         self._classes = images.classes
+        if settings.train_samples:
+            train = images.train.take(subset(len(images.train), settings.train_samples))
+            images = dataclasses.replace(images, train=train)
+        self._images = images
         source = images.train.source
         shape = (3, _SIZE_FOR_FILES) if isinstance(source, list) else source.shape[1:]
         self._channels = 3 if settings.rgb else shape[0]
@@ -51,8 +57,6 @@ class VisionTask(BuiltInTask):
         )
 
     def build_model(self) -> nn.Module:
-        from timm.models.vision_transformer import VisionTransformer
-
         settings = self._settings
         return VisionTransformer(
             img_size=self._size,
