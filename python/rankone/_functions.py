@@ -72,12 +72,12 @@ def _orthogonalize_untraced(m: torch.Tensor, settings: dict[str, Any]) -> torch.
 
 
 def build_info() -> dict[str, Any]:
-    """Describe the compiled library, for a log or a bug report.
+    """Describe the compiled library, for a log or a bug report. It never builds the CUDA kernels.
 
     Returns:
         A dict of rankone's `version`, the `torch` that it was built for, the CPU kernels' `isa`
-            and `threads`, and the `cuda` toolkit that built the CUDA kernels. Without those
-            kernels, `cuda` is `None` and `why_no_cuda` gives the reason.
+            and `threads`, and the `cuda` toolkit that built the CUDA kernels. Until those
+            are built, `cuda` is `None` and `why_no_cuda` gives the reason.
 
     Examples:
         >>> rankone.build_info()["version"] == rankone.__version__

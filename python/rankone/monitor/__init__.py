@@ -47,7 +47,8 @@ class Monitor:
     `gamma` and `delta` are NaN if β₂ is 0 and β₁ is not, since N is rebuilt from M.
 
     Args:
-        optimizer: One of rankone's. If a trainer has wrapped it, pass the one inside.
+        optimizer: One of rankone's. If a trainer has wrapped it, pass the one inside. Weights that
+            DeepSpeed or FSDP1 has flattened are refused.
         every: Observe the steps whose number is a multiple of this.
         max_records: How many of the latest dicts each list keeps. `None` keeps all.
         health: If true, fill the list `health`. An observed step then holds a copy of the weights.
@@ -88,6 +89,7 @@ class Monitor:
             )
         if not (health or theory):
             raise ValueError("Monitor has nothing to follow with theory=False; pass health=True")
+        _check_unflattened(optimizer)
         if theory:
             _check_whole(optimizer)
         _check_count("every", every)
@@ -95,7 +97,7 @@ class Monitor:
             _check_count("max_records", max_records)
         self.records: list[Record] = []
         self.health: list[Record] = []
-        self._has_theory = theory
+        self._has_health, self._has_theory = health, theory
         self._before: dict[torch.Tensor, torch.Tensor] = {}
         self._optimizer, self._every, self._max_records = optimizer, every, max_records
         self._steps = 0  # 0 until it has been read from the optimizer's state
@@ -103,11 +105,10 @@ class Monitor:
         self._variation = _RunningMean()
         self._max_constraint = math.nan
         self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
             optimizer.register_load_state_dict_post_hook(self._forget_count),
         ]
-        if health:
-            self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
 
     def summary(self, loss: float | torch.Tensor | None = None) -> dict[str, Any]:
         """Sum up the theory's quantities over all observed steps, even those `records` dropped.
@@ -219,7 +220,10 @@ class Monitor:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(self, *_: object) -> None:
-        if not _is_capturing() and ((self._steps or self._steps_taken()) + 1) % self._every == 0:
+        _check_unflattened(self._optimizer)  # DeepSpeed flattens after the optimizer is built.
+        if not self._has_health or _is_capturing():
+            return
+        if ((self._steps or self._steps_taken()) + 1) % self._every == 0:
             self._before = _health.copies_of(_params(self._optimizer))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -310,6 +314,13 @@ def _read(optimizer: Optimizer) -> _C.Groups:
 
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _check_unflattened(optimizer: Optimizer) -> None:
+    if optimizer._weights().ranks.flat:
+        raise ValueError(
+            "Monitor needs whole weights or DTensors, but DeepSpeed or FSDP1 has flattened them"
+        )
 
 
 def _check_whole(optimizer: Optimizer) -> None:
