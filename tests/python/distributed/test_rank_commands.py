@@ -143,7 +143,8 @@ def test_the_benchmark_reports_the_bytes_of_the_formulas(capsys):
     assert main(command.split()) == 0
     rows = {(r["step"], r["parallel"]): r for r in json.loads(capsys.readouterr().out)["rows"]}
     half = 4 * 64 * 64 * 4 // 2
-    assert rows["muon", None]["bytes_sent"] == rows["snsu", "fsdp"]["bytes_sent"] == [0, 0]
+    assert rows["muon", None]["bytes_sent"] == [0, 0]
+    assert rows["snsu", "fsdp"]["bytes_sent"] == [8, 8]  # the digest
     assert rows["muon", "ddp"]["bytes_sent"] == rows["muon", "fsdp"]["bytes_sent"] == [half + 8] * 2
     assert all(row["error"] <= 1e-3 and len(row["samples_seconds"]) == 2 for row in rows.values())
 
