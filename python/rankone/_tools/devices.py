@@ -38,7 +38,7 @@ def why_no_kernels(device: torch.device) -> str | None:
         rankone.Lion([("a weight", weight)], fused=True).step()
     except ValueError as refusal:
         return first_line(refusal)
-    except RuntimeError:
+    except Exception:
         pass  # There are kernels, and the caller's own steps will show what is wrong with them.
     return None
 
