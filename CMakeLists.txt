@@ -106,10 +106,17 @@ add_library(rankone_kernels OBJECT ${kernel_sources})
 target_link_libraries(rankone_kernels PRIVATE rankone_settings)
 set(kernel_objects $<TARGET_OBJECTS:rankone_kernels> ${loop_objects})
 
+# Spares the compiler the operators that nobody calls. A newer torch's headers might call more.
+add_library(rankone_few_operators INTERFACE)
+if(RANKONE_TORCH_VERSION VERSION_LESS_EQUAL 2.16)
+  target_include_directories(rankone_few_operators INTERFACE cmake/slim)
+  target_compile_definitions(rankone_few_operators INTERFACE AT_PER_OPERATOR_HEADERS)
+endif()
+
 # The core is all between the kernels and the front ends. This compiles it as part of `target`.
 function(rankone_add_core target)
   target_sources(${target} PRIVATE ${core_sources})
-  target_link_libraries(${target} PRIVATE rankone_settings)
+  target_link_libraries(${target} PRIVATE rankone_settings rankone_few_operators)
   target_compile_definitions(${target} PRIVATE RANKONE_VERSION="${PROJECT_VERSION}"
                              $<$<BOOL:${RANKONE_DISTRIBUTED}>:RANKONE_DISTRIBUTED>)
   # A unity build has no precompiled header, but must accept the same sources.

@@ -2,7 +2,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 rankone_torch_library("${RANKONE_TORCH_ROOT}" torch_python torch_python)
 target_sources(_C PRIVATE ${kernel_objects})
-target_link_libraries(_C PRIVATE rankone_settings Threads::Threads "${torch_python}")
+target_link_libraries(_C PRIVATE rankone_settings rankone_few_operators Threads::Threads
+                                 "${torch_python}")
 target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/stl.h>)
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
 # pybind11's templates are slow to optimize, and neither they nor the core do arithmetic.
@@ -14,8 +15,14 @@ endif()
 
 if(RANKONE_PACKAGE)
   rankone_add_core(_C) # so torch's headers are parsed once
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU") # passes that take long and gain nothing here
+    target_compile_options(_C PRIVATE -fno-inline-functions-called-once -fno-ipa-modref -fno-dse
+                           -fno-thread-jumps -fno-tree-dominator-opts -fno-tree-pta)
+  endif()
   if(RANKONE_FRONTEND)
-    target_sources(_C PRIVATE ${frontend_sources})
+    add_library(rankone_frontend OBJECT ${frontend_sources})
+    target_link_libraries(rankone_frontend PRIVATE rankone_settings)
+    target_link_libraries(_C PRIVATE rankone_frontend)
   endif()
   set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
   install(TARGETS _C DESTINATION rankone)
