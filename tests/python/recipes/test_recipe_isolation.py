@@ -119,13 +119,16 @@ def metrics(*_): return {"sum": torch.ones(2**20).sum(), "threads": torch.get_nu
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("kind", ["file", "object"])
+@pytest.mark.parametrize("kind", ["object", "module", "file"])
 def test_new_interpreters_give_the_same_runs(kind, write, tmp_path, monkeypatch):
     """As on a GPU that this process has already used."""
     file = write(LEAKS["pretrained vectors"])
     expected = runs(file, tmp_path / "expected", optimizers=["muon"])
     monkeypatch.setattr(processes, "_a_fork_can_use", lambda device: False)
-    task = file if kind == "file" else as_object(file)
+    task = as_object(file) if kind == "object" else file
+    if kind == "module":
+        task = sys.modules[file.stem]
+        file.write_text("raise SystemExit('the module must be copied, not imported')")
     assert runs(task, tmp_path / "out", optimizers=["muon"]) == expected
 
 

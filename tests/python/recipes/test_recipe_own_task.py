@@ -225,6 +225,7 @@ def test_a_run_of_0662c61_resumes_though_it_recorded_no_imports(tmp_path):
     assert len(metrics(out)) == 7
 
 
+@pytest.mark.filterwarnings("ignore:.*found no hidden weight matrix")
 @pytest.mark.parametrize("command", [train, compare])
 @pytest.mark.parametrize(
     "layer",

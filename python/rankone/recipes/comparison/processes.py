@@ -14,10 +14,11 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -44,8 +45,7 @@ class Launcher:
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         threads = set(threading.enumerate())
         self._source = load_source(settings, cache, given)
-        # A new interpreter runs a module's file again.
-        self._arguments = (settings, cache, None if getattr(settings, "task_file", None) else given)
+        self._arguments = (settings, cache, given)
         started = {type(thread).__module__ for thread in set(threading.enumerate()) - threads}
         self._forks = (
             sys.platform == "linux"
@@ -59,7 +59,18 @@ class Launcher:
         arguments, source = self._arguments, self._source
         if self._forks:
             return Process(lambda *channels: job(source(), *channels), fork=True)
-        return Process(lambda *channels: job(load_source(*arguments)(), *channels), fork=False)
+        with _by_value(arguments[-1]):
+            return Process(lambda *channels: job(load_source(*arguments)(), *channels), fork=False)
+
+
+@contextmanager
+def _by_value(given: object) -> Iterator[None]:
+    """A module must arrive as the caller has it, and not as a new import would make it."""
+    with ExitStack() as registered:
+        if isinstance(given, ModuleType) and given.__name__ in sys.modules:
+            cloudpickle.register_pickle_by_value(given)
+            registered.callback(cloudpickle.unregister_pickle_by_value, given)
+        yield
 
 
 def _a_fork_can_use(device: str) -> bool:
