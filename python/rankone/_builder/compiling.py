@@ -40,6 +40,7 @@ class _Progress:
         self._over.set()
         self._thread.join()
         if failure is None:
+            self.done = "all"
             self._say()
 
     def _report(self) -> None:

@@ -16,7 +16,7 @@ from rankone._builder.toolchain import BuildError
 def test_the_first_import_builds_and_says_so_and_later_ones_are_silent(installed):
     first = installed.run(*IMPORT)
     assert first.stdout.startswith(str(installed.cache))
-    for words in ("compiling for torch 2.11.0 with 1 job", "1/1 done", "is a stand-in"):
+    for words in ("compiling for torch 2.11.0 with 1 job", "all done after", "is a stand-in"):
         assert words in first.stderr
     later = installed.run(*IMPORT, **NO_TOOLS)
     assert (later.stdout, later.stderr, installed.builds()) == (first.stdout, "", 1)
