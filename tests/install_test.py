@@ -17,6 +17,7 @@ import sysconfig
 import tempfile
 import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -143,7 +144,7 @@ def try_sources(work, clone, version, torch):
         user.check(version)
     built = [path.name for path in cache.glob("*/*.so")]
     require(len(built) == 1, f"Expected one binary in the cache, but found {built}.")
-    return user
+    user.check_cuda_kernels("python", "-c", ASK_FOR_KERNELS)
 
 
 def main(work, versions):
@@ -166,12 +167,13 @@ def main(work, versions):
     run("git", "clone", "--quiet", ROOT, clone)
     say(f"The commit is {run('git', '-C', clone, 'rev-parse', '--short', 'HEAD')}.")
     torches = {version: fetch_torch(work, version) for version in versions}
-    wheel = make_wheel(clone, torches)
-    users = [try_wheel(work, wheel, version, torch) for version, torch in torches.items()]
-    users[0].check_cuda_kernels("rankone", "build", "--cuda")
-    try_extras(wheel, torches[versions[0]])
-    user = try_sources(work, clone, versions[-1], torches[versions[-1]])
-    user.check_cuda_kernels("python", "-c", ASK_FOR_KERNELS)
+    with ThreadPoolExecutor() as pool:
+        sources = pool.submit(try_sources, work, clone, versions[-1], torches[versions[-1]])
+        wheel = make_wheel(clone, torches)
+        users = [try_wheel(work, wheel, version, torch) for version, torch in torches.items()]
+        users[0].check_cuda_kernels("rankone", "build", "--cuda")
+        try_extras(wheel, torches[versions[0]])
+        sources.result()
     times = os.times()
     say(f"All passed, in {times.children_user + times.children_system:.0f} s of CPU time.")
 
