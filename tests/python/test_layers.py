@@ -15,7 +15,7 @@ KERNELS = {"kernels", "kernels/cpu", "kernels/cuda"}
 BELOW_THE_ENGINE = {"potentials", "bases", "linalg", "kernels"}
 CORE = {"routing", "presets", "engine", "engine/distributed", *BELOW_THE_ENGINE}
 CPP_LAYERS = {
-    "bindings": CORE,
+    "bindings": {*CORE, "kernels/cuda"},  # It loads the CUDA kernels.
     "frontend": CORE,
     "routing": set(),
     "presets": {"routing", "engine", *BELOW_THE_ENGINE},
