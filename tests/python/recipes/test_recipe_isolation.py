@@ -128,7 +128,7 @@ def test_new_interpreters_give_the_same_runs(kind, write, tmp_path, monkeypatch)
     task = as_object(file) if kind == "object" else file
     if kind == "module":
         task = sys.modules[file.stem]
-        file.write_text("raise SystemExit('the module must be copied, not imported')")
+        file.write_text("raise SystemExit('must not be imported again')")
     assert runs(task, tmp_path / "out", optimizers=["muon"]) == expected
 
 

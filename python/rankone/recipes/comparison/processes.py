@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -30,6 +30,7 @@ from rankone._tools.errors import with_type
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.tasks import Task, load_source
+from rankone.recipes.tasks.own_code import FUNCTIONS
 from rankone.recipes.training.terminal import stop_watching_loaders
 
 # Takes the task, a function to report progress to, and one that says whether to stop.
@@ -45,7 +46,8 @@ class Launcher:
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         threads = set(threading.enumerate())
         self._source = load_source(settings, cache, given)
-        self._arguments = (settings, cache, given)
+        self._arguments = (settings, cache)
+        self._given = given
         started = {type(thread).__module__ for thread in set(threading.enumerate()) - threads}
         self._forks = (
             sys.platform == "linux"
@@ -59,18 +61,20 @@ class Launcher:
         arguments, source = self._arguments, self._source
         if self._forks:
             return Process(lambda *channels: job(source(), *channels), fork=True)
-        with _by_value(arguments[-1]):
-            return Process(lambda *channels: job(load_source(*arguments)(), *channels), fork=False)
+        with _by_value(self._given) as given:
+            return Process(lambda *rest: job(load_source(*arguments, given)(), *rest), fork=False)
 
 
 @contextmanager
-def _by_value(given: object) -> Iterator[None]:
-    """A module must arrive as the caller has it, and not as a new import would make it."""
+def _by_value(given: object) -> Iterator[object]:
+    """A module's functions must arrive as the caller has them, not as a new import makes them."""
     with ExitStack() as registered:
         if isinstance(given, ModuleType) and given.__name__ in sys.modules:
             cloudpickle.register_pickle_by_value(given)
             registered.callback(cloudpickle.unregister_pickle_by_value, given)
-        yield
+            functions = {name: getattr(given, name, None) for name in FUNCTIONS}
+            given = SimpleNamespace(__name__=given.__name__, **functions)
+        yield given
 
 
 def _a_fork_can_use(device: str) -> bool:

@@ -26,6 +26,7 @@ _SIGNATURES = {
     "val_data": "val_data()",
     "loss": "loss(model, batch)",
 }
+FUNCTIONS = (*_SIGNATURES, "metrics")
 # Of torch's DataLoader, which passes on a worker's traceback as text.
 _QUOTED_FRAME = re.compile(r'^ *File "(.+)", line (\d+), in ', re.MULTILINE)
 _task_modules: set[str] = set()
@@ -48,7 +49,7 @@ class OwnCode:
             self._check_function("metrics", "metrics(model, batch)")
         self._places = {
             name: (code.co_filename, code.co_firstlineno)
-            for name in (*_SIGNATURES, "metrics")
+            for name in FUNCTIONS
             if (code := getattr(inspect.unwrap(getattr(self._owner, name, id)), "__code__", None))
         }
         self._files = self._files or {file for file, _ in self._places.values()}
