@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import pydantic
@@ -62,7 +62,7 @@ Summaries = Mapping[Trial, Record]
     frozen=True, kw_only=True, config={"strict": True, "extra": "forbid"}
 )
 class Plan:
-    task: str
+    task: Literal["lm", "vit", "mlp", "own"]
     preset: PresetName = "small"
     overrides: dict[str, str] = field(default_factory=dict)
     optimizers: Annotated[list[str], Field(min_length=1)]
