@@ -185,7 +185,7 @@ def test_the_long_preset_trains_every_seed_on_one_subset(tmp_path):
         load_task(resolve("vit", "long", "robn", {"seed": seed}), tmp_path).data for seed in "01"
     )
     assert first == second
-    assert (first.train_size, first.val_size) == (768, 180)
+    assert (first.train_size, first.val_size) == (512, 180)
 
 
 def test_the_manual_lists_every_setting():

@@ -78,9 +78,9 @@ _PRESETS = {
         "snsu:lr=1e-2:adamw.lr=1.2e-2 robn:lr=4.2e-3 oam:lr=5.7e-3",
     ),
     ("vit", "long"): _Preset(
-        f"{_MEDIUM_VIT} {_PROTOCOL} train_samples=768 batch_size=64 evaluations=10",
-        rates="adamw=4e-3 matrix=4e-3 lion=5e-4 oam=2e-3",
-        options="adamw:eps=1e-9 matrix:weight_decay=0.1:adamw.lr=4e-3:adamw.eps=1e-9"
+        f"{_MEDIUM_VIT} {_PROTOCOL} train_samples=512 batch_size=64 evaluations=10",
+        rates="adamw=8e-3 matrix=8e-3 lion=5e-4 oam=2e-3",
+        options="adamw:eps=1e-9 matrix:weight_decay=0.1:adamw.lr=8e-3:adamw.eps=1e-9"
         ":adamw.betas=0.9,0.999:adamw.weight_decay=0.1",
     ),
     ("vit", "paper"): _Preset(
