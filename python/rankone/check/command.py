@@ -85,6 +85,7 @@ def _check_path(path: str, subjects: list[Subject], device: torch.device) -> Ite
         for subject in subjects:
             if outcome := _ask(probe, subject, path):
                 yield {"case": subject.case.label, "path": path, "check": name, **outcome}
+    gc.unfreeze()  # or what was frozen is never freed, and some libraries report that at exit
 
 
 def _ask(probe: Probe, subject: Subject, path: str) -> Record | None:
