@@ -73,7 +73,7 @@ plugins:
         python:
           paths: [python]
           options:
-            extensions: [docs/theme/live_docstrings.py]
+            extensions: [dataclasses, docs/theme/live_docstrings.py]
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
             filters: ["!^_"]
