@@ -21,7 +21,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 import torch
 import torch._dynamo  # Every torch optimizer imports it, which would cost each fork seconds.
 
