@@ -186,7 +186,9 @@ def test_a_wider_search_keeps_the_seeds_of_an_unchanged_best_rate(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "change", [{"seeds": 2.0}, {"task": "MLP"}, {"preset": "Paper"}, {"optimizers": []}, {"jobs": None}], ids=str
+    "change",
+    [{"seeds": 2.0}, {"task": "MLP"}, {"preset": "Paper"}, {"optimizers": []}, {"jobs": None}],
+    ids=str,
 )
 def test_a_damaged_plan_is_named(change, searched, tmp_path, capsys):
     plan = shutil.copytree(searched, tmp_path / "out") / "comparison.json"
