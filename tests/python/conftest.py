@@ -26,6 +26,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton lists its frozen objects as leaked
+
+
 @pytest.fixture(scope="session")
 def device(request):
     return _device(request.config)
