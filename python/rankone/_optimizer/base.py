@@ -42,7 +42,7 @@ class Options(TypedDict, total=False):
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of rankone's optimizers, for `isinstance` and annotations. Use one of its subclasses.
+    """The base of rankone's optimizers, for `isinstance` and annotations. Use a subclass of it.
 
     It is a `torch.optim.Optimizer`, and `param_groups` holds the groups as you gave them. Each
     weight has a route, which says what rule it follows; `routing()` lists them.
