@@ -171,7 +171,7 @@ def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimizers",
         nargs="+",
         metavar="NAME",
-        help="default: all; options follow colons, so robn robn:basis=haar compares two bases",
+        help="default: one form of each; options follow colons, as in robn:basis=haar",
     )
     depth = group.add_mutually_exclusive_group()
     for flag, about in (

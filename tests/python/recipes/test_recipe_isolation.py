@@ -1,5 +1,6 @@
 """A comparison's runs share nothing, so equal optimizers give equal runs on any task."""
 
+import concurrent.futures
 import runpy
 import sys
 import threading
@@ -48,6 +49,22 @@ def model(): return nn.Sequential(BACKBONE, head())
     "validation that draws": """
 def train_data(): yield from random.sample(BATCHES, 4)
 def val_data(): return [(torch.randint(20, (48,)), Y)]
+""",
+    "a weight in shared memory": """
+VECTORS = torch.randn(20, 8).share_memory_()
+def model(): return nn.Sequential(nn.Embedding.from_pretrained(VECTORS, freeze=False), head())
+""",
+    "a weight in a mapped file": """
+import numpy
+torch.randn(20, 8).numpy().tofile(__file__ + ".bin")
+VECTORS = torch.from_numpy(numpy.memmap(__file__ + ".bin", "f", shape=(20, 8)))
+def model(): return nn.Sequential(nn.Embedding.from_pretrained(VECTORS, freeze=False), head())
+""",
+    "a file that is edited meanwhile": """
+def val_data():
+    with open(__file__, "a") as file:
+        file.write("unused = 1\\n")
+    return [(X, Y)]
 """,
     "a cached model": "model = functools.cache(model)",
     "a place in an open file": """
@@ -140,6 +157,43 @@ POOL.submit(int).result()
 def train_data(): return POOL.submit(list, BATCHES).result(timeout=20)
 """
     assert len(runs(write(added), tmp_path / "out", optimizers=["muon"])[0]) == 10
+
+
+def test_an_sqlite_connection_that_the_top_opens_serves_the_run(write, tmp_path):
+    added = """
+import sqlite3
+DATABASE = sqlite3.connect(":memory:")
+def train_data(): return BATCHES[: DATABASE.execute("select 4").fetchone()[0]]
+"""
+    assert len(runs(write(added), tmp_path / "out", optimizers=["muon"])[0]) == 10
+
+
+def test_an_object_with_a_thread_pool_is_refused_and_does_not_hang(write, tmp_path, forks):
+    task = as_object(write())
+    batches = task.train_data()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        task.train_data = lambda: pool.submit(list, batches).result(timeout=20)
+        with pytest.raises(rankone.recipes.RecipeError, match="give a task file"):
+            runs(task, tmp_path / "out")
+
+
+def test_a_new_interpreter_has_the_callers_dtype_and_precision(write, tmp_path, monkeypatch):
+    added = """
+def metrics(*_):
+    is_narrow = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {"bytes": torch.ones(1).element_size(), "tf32": float(is_narrow)}
+"""
+    monkeypatch.setattr(processes, "_a_fork_can_use", lambda device: False)
+    matmul = torch.backends.cuda.matmul
+    precision, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    torch.set_default_dtype(torch.float64)
+    try:
+        last = runs(write(added), tmp_path / "out", optimizers=["muon"])[0][-1]
+    finally:
+        torch.set_default_dtype(torch.float32)
+        matmul.fp32_precision = precision
+    assert (last["val_bytes"], last["val_tf32"]) == (8, 1)
 
 
 def test_an_object_that_cannot_be_sent_is_refused(write, tmp_path, monkeypatch):

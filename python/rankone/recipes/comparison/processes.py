@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import stat
 import subprocess
 import sys
 import threading
@@ -29,8 +28,9 @@ from rankone._tools.devices import choose_device
 from rankone._tools.errors import with_type
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import Settings
+from rankone.recipes.comparison import forks
 from rankone.recipes.tasks import Task, load_source
-from rankone.recipes.tasks.own_code import FUNCTIONS
+from rankone.recipes.tasks.own_code import FUNCTIONS, code_on_disk
 from rankone.recipes.training.terminal import stop_watching_loaders
 
 # Takes the task, a function to report progress to, and one that says whether to stop.
@@ -44,14 +44,16 @@ class Launcher:
         """`given` is a task of the user's own that is already a Python object."""
         # Otherwise, merely asking whether there is a GPU keeps forks from using it.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        threads = set(threading.enumerate())
+        earlier = forks.bound_to_threads()
+        self._file = getattr(settings, "task_file", None) if given is None else None
+        self._code = self._file and code_on_disk(Path(self._file))
         self._source = load_source(settings, cache, given)
         self._arguments = (settings, cache)
         self._given = given
-        started = {type(thread).__module__ for thread in set(threading.enumerate()) - threads}
         self._forks = (
             sys.platform == "linux"
-            and not (started - {"tqdm._monitor"} or multiprocessing.active_children())
+            and not (forks.bound_to_threads() - earlier or multiprocessing.active_children())
+            and not (given is not None and forks.may_have_threads(given))
             and not _UNFORKABLE & sys.modules.keys()
             and torch.get_default_device().type == "cpu"
             and _a_fork_can_use(settings.device)
@@ -61,8 +63,26 @@ class Launcher:
         arguments, source = self._arguments, self._source
         if self._forks:
             return Process(lambda *channels: job(source(), *channels), fork=True)
+        if self._file and code_on_disk(Path(self._file)) != self._code:
+            raise RecipeError(f"{self._file}: its code has changed; restore it, and add --resume")
+        dtype = torch.get_default_dtype()
+        precisions = [backend.fp32_precision for backend in _backends()]
+
+        def work(*channels: Any) -> Any:
+            torch.set_default_dtype(dtype)
+            for backend, precision in zip(_backends(), precisions, strict=True):
+                if backend.fp32_precision != precision:
+                    backend.fp32_precision = precision
+            return job(load_source(*arguments, given)(), *channels)
+
         with _by_value(self._given) as given:
-            return Process(lambda *rest: job(load_source(*arguments, given)(), *rest), fork=False)
+            return Process(work, fork=False)
+
+
+def _backends() -> list[Any]:
+    """Those whose precision a caller may have set. A new interpreter would not know of it."""
+    backends: Any = torch.backends
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul]
 
 
 @contextmanager
@@ -100,10 +120,13 @@ class Process:
             self._join = self._fork(work, theirs) if fork else self._spawn(work, theirs)
 
     def _fork(self, work: Callable[..., Any], theirs: Connection) -> Callable[[], object]:
+        def unshared() -> Callable[..., Any]:
+            forks.unshare()
+            return work
+
         def child() -> None:
             self.connection.close()
-            _reopen_files()
-            _serve(theirs, lambda: work)
+            _serve(theirs, unshared)
 
         process = multiprocessing.get_context("fork").Process(target=child)
         # OpenMP keeps a pool for each thread, and hangs on an inherited one. A new thread has none.
@@ -200,17 +223,6 @@ def _portable(error: BaseException) -> BaseException:
     except Exception:  # Pickling runs the error's own code.
         return RuntimeError(with_type(error))
     return copy
-
-
-def _reopen_files() -> None:
-    """A fork shares its place in each open file with the other forks. Readers get their own."""
-    for link in list(Path("/proc/self/fd").iterdir()):
-        with suppress(OSError):
-            number, access = int(link.name), link.lstat().st_mode
-            if link.is_file() and not access & stat.S_IWUSR:
-                with link.open("rb", buffering=0) as own:
-                    own.seek(os.lseek(number, 0, os.SEEK_CUR))
-                    os.dup2(own.fileno(), number, os.get_inheritable(number))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ class OwnCode:
             raise RecipeError("this task is a Python object; give it to rankone.recipes.compare")
         self._files = {path} if path else set()
         self.name = Path(path).name if path else getattr(given, "__name__", type(given).__name__)
-        self._imported = _imported_files(Path(path)) if path else {}
+        self._imported = code_on_disk(Path(path)) if path else {}
+        self._code = self._imported.pop(Path(path).stem, None) if path else None
         self._owner = self._load(Path(path or "")) if given is None else given
         for name, signature in _SIGNATURES.items():
             self._check_function(name, signature)
@@ -53,7 +54,6 @@ class OwnCode:
             if (code := getattr(inspect.unwrap(getattr(self._owner, name, id)), "__code__", None))
         }
         self._files = self._files or {file for file, _ in self._places.values()}
-        self._path = path
         self.imported_digests = [
             hashlib.sha256(code.encode(errors="replace")).hexdigest()[:16]
             for _, code in sorted(self._imported.items())
@@ -79,8 +79,8 @@ class OwnCode:
 
     def source(self) -> str:
         """The code without its comments or layout, as far as Python still has it."""
-        if self._path:
-            return ast.unparse(ast.parse(Path(self._path).read_bytes()))
+        if self._code is not None:
+            return self._code
         texts = []
         for name in self._places:
             with suppress(OSError, SyntaxError):
@@ -142,8 +142,8 @@ class OwnCode:
         return RecipeError(message)
 
 
-def _imported_files(task: Path) -> dict[str, str]:
-    """The code of each module in the task's folder that its import statements lead to."""
+def code_on_disk(task: Path) -> dict[str, str]:
+    """By module, the code of the task and of the files in its folder that its imports lead to."""
     found: dict[str, str] = {}
     waiting = [(task.stem, task)]
     while waiting:
@@ -157,7 +157,7 @@ def _imported_files(task: Path) -> dict[str, str]:
                 for candidate in (place / "__init__.py", place.with_suffix(".py")):
                     if ".".join(parts) not in found and candidate.is_file():
                         waiting.append((".".join(parts), candidate))
-    return {module: code for module, code in found.items() if module != task.stem}
+    return found
 
 
 def _imported_names(tree: ast.AST, package: tuple[str, ...]) -> Iterator[list[str]]:
