@@ -7,7 +7,8 @@ from rank_cases import mesh_of
 from worlds import World
 
 
-@pytest.fixture(scope="session")
+# Not for longer, since a comparison does not fork a task object while other processes are alive.
+@pytest.fixture(scope="module")
 def world():
     """The world of a given size."""
     of_size = functools.cache(World)

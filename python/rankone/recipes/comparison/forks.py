@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import multiprocessing
 import os
 import stat
 import sys
@@ -13,19 +14,21 @@ from pathlib import Path
 _MAP_FIXED = 0x10
 
 
-def bound_to_threads() -> set[object]:
-    """The threads and SQLite connections that are alive. In a fork they hang or raise."""
+def left_behind() -> set[object]:
+    """The threads, processes and SQLite connections that are alive. A fork cannot use them."""
     found: set[object] = {t for t in threading.enumerate() if _origin(t) != "tqdm._monitor"}
+    found.update(multiprocessing.active_children())
     if library := sys.modules.get("sqlite3"):
         found.update(x for x in gc.get_objects() if issubclass(type(x), library.Connection))
     return found
 
 
-def may_have_threads(task: object) -> bool:
-    """An object was loaded before we could watch, so any pool or thread of its module counts."""
+def may_have_helpers(task: object) -> bool:
+    """An object was loaded before we could watch, so any process, pool or own thread counts."""
     module = getattr(task, "__module__", getattr(task, "__name__", ""))
     suspects = {"concurrent.futures.thread", "multiprocessing.pool", "__main__", module}
-    return any(_origin(thread) in suspects for thread in threading.enumerate())
+    has_thread = any(_origin(thread) in suspects for thread in threading.enumerate())
+    return has_thread or bool(multiprocessing.active_children())
 
 
 def _origin(thread: threading.Thread) -> str:

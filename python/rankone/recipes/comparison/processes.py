@@ -44,7 +44,7 @@ class Launcher:
         """`given` is a task of the user's own that is already a Python object."""
         # Otherwise, merely asking whether there is a GPU keeps forks from using it.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        earlier = forks.bound_to_threads()
+        earlier = forks.left_behind()
         self._file = getattr(settings, "task_file", None) if given is None else None
         self._code = self._file and code_on_disk(Path(self._file))
         self._source = load_source(settings, cache, given)
@@ -52,8 +52,8 @@ class Launcher:
         self._given = given
         self._forks = (
             sys.platform == "linux"
-            and not (forks.bound_to_threads() - earlier or multiprocessing.active_children())
-            and not (given is not None and forks.may_have_threads(given))
+            and not forks.left_behind() - earlier
+            and not (given is not None and forks.may_have_helpers(given))
             and not _UNFORKABLE & sys.modules.keys()
             and torch.get_default_device().type == "cpu"
             and _a_fork_can_use(settings.device)
