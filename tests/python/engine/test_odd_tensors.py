@@ -131,6 +131,8 @@ def test_split_sizes_whose_sum_wraps_around_are_refused():
 
 
 def traced_by_jit(function, example):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.jit.trace(function, example)

@@ -276,7 +276,7 @@ def test_a_negative_loss_and_an_undefined_metric_are_no_divergence(write, tmp_pa
         ),
         ("def model():\n    nn.Linear(4, 2)", 0, "model() must return a module, not NoneType"),
         ("def model():\n    return nn.ReLU()", 0, "no trainable parameter"),
-        ("def loss(model, batch):\n    return model(batch[0].T)", 1, "RuntimeError: mat1 and mat2"),
+        ("def loss(model, batch):\n    return model(batch[0].T)", 1, "mat1 and mat2 shapes"),
         ("def loss(model, batch):\n    return model(batch[0])", 0, "not a torch.float32 tensor of"),
         ("def loss(model, batch):\n    return 1.0", 0, "must return a scalar tensor, not a float"),
         ("def loss(model, batch):\n    return X.sum()", 0, "has no gradient"),
