@@ -21,9 +21,6 @@ import tokenizers
 import torch
 import transformers
 import trl
-from fastai.callback.schedule import Learner
-from fastai.data.core import DataLoaders
-from fastai.optimizer import OptimWrapper
 from lightning.pytorch.cli import LightningCLI
 from sklearn.datasets import load_digits
 from timm.optim import create_optimizer_v2
@@ -254,7 +251,12 @@ def test_skorch(tmp_path):
     )
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="fastai imports torch.jit.script")
 def test_fastai_with_a_frozen_body_and_sliced_rates(tmp_path):
+    from fastai.callback.schedule import Learner
+    from fastai.data.core import DataLoaders
+    from fastai.optimizer import OptimWrapper
+
     samples = [(row, row[:10].argmax()) for row in randn((32, 64))]
     loaders = DataLoaders.from_dsets(samples, samples, bs=8, shuffle=False, device="cpu")
 
