@@ -305,6 +305,8 @@ void mark_heads_among(const std::vector<Weight*>& weights) {
     const Layer& layer = layers[i];
     const Weight& weight = layer.weight();
     if (weight.role == Role::Head || !(weight.is_typed() || has_vector)) continue;
+    const auto goes_on = [](const Module& outer) { return outer.integer({"is_earlier_stage"}); };
+    if (enclosing(weight.owner, goes_on) != nullptr) continue;
     const bool is_backbone = is_in_backbone(weight);
     if (!after(i) && !names_a_head && !is_backbone && ends_plain_network(layer)) {
       mark(layer, "output head");

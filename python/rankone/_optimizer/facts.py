@@ -66,6 +66,8 @@ def _describe(model: nn.Module) -> Iterator[tuple[Any, ...]]:
         integers = _integers(module) | _integers(vars(module).get("config"), "config.")
         if names_its_head(module):
             integers["names_heads"] = 1
+        if deepspeed.is_earlier_stage(module):
+            integers["is_earlier_stage"] = 1
         for getter in filter(lambda name: hasattr(type(module), name), _HEAD_GETTERS):
             # Some models inherit a getter that their own layers do not support.
             with contextlib.suppress(AttributeError, NotImplementedError):
