@@ -13,6 +13,9 @@ from optim_cases import OWN_RULE, every_optimizer
 from rank_cases import assert_same_updates, every_kind_of_weight, mesh_of, placed_like, start
 from worlds import COLLECTIVE_TIMEOUT, LOOPBACK
 
+# Its first step compares the ranks' copies, which has to read them.
+DDP = pytest.param("ddp", marks=pytest.mark.waits)
+
 
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
 def test_one_rank_on_nccl(device, backend, tmp_path, monkeypatch):
@@ -79,7 +82,7 @@ def one_of_many(on_stand_in, fake_world):
 
 
 @pytest.mark.parametrize("name", [*OWN_RULE, "NorMuon"])
-@pytest.mark.parametrize("layout", ["ddp", "rows", "hybrid"])
+@pytest.mark.parametrize("layout", [DDP, "rows", "hybrid"])
 def test_one_rank_of_many_never_waits_and_needs_no_float64(
     one_of_many, name, layout, device, fused
 ):
@@ -88,7 +91,7 @@ def test_one_rank_of_many_never_waits_and_needs_no_float64(
     for param in run.params:
         param.grad = torch.ones_like(param)
     if layout == "ddp":
-        run.optimizer.step()  # The first compares the ranks' copies, which has to read them.
+        run.optimizer.step()
     with synchronization_is_an_error(device):
         run.optimizer.step()
         run.optimizer.step()
@@ -109,7 +112,7 @@ class CollectivesOn(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", [*OWN_RULE, "NorMuon"])
-@pytest.mark.parametrize("layout", ["ddp", "rows"])
+@pytest.mark.parametrize("layout", [DDP, "rows"])
 def test_construction_runs_each_kind_of_collective_that_a_step_will(
     one_of_many, name, layout, device
 ):

@@ -12,7 +12,7 @@ from rank_cases import assert_ranks_identical, error_of, mesh_of, start
 
 def lack_a_gradient_without_a_cpu_backend(device):
     # To the optimizer, this group is as NCCL alone is.
-    group = dist.new_group(backend=f"{'cuda' if device.type == 'cpu' else device.type}:gloo")
+    group = dist.new_group(backend="cuda:gloo")
     alone = start("Muon", "alone", [(6, 5)] * 4, device=device).step([0])
     run = start("Muon", "alone", [(6, 5)] * 4, device=device, process_group=group).step([0])
     assert_equal(run.weights(), alone.weights())
@@ -20,8 +20,8 @@ def lack_a_gradient_without_a_cpu_backend(device):
 
 
 def test_a_group_without_a_cpu_backend_gets_one_on_the_side(world, device):
-    if device.type == "mps":
-        pytest.skip("Gloo does not carry MPS's tensors")
+    if device.type not in ("cpu", "cuda"):
+        pytest.skip("only a CPU backend carries this device's tensors")
     for message in world(2).run(error_of, lack_a_gradient_without_a_cpu_backend, device):
         assert "rank 0 has a gradient for w2, but rank 1 has no gradient for w2" in message
 
