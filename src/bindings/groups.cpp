@@ -8,6 +8,7 @@
 
 #include "bindings/settings.h"
 #include "engine/distributed/connections.h"
+#include "engine/distributed/first_error.h"
 #include "engine/distributed/step.h"
 #include "engine/observe.h"
 #include "engine/sharding.h"
@@ -59,7 +60,7 @@ class Groups {
   /// With `defers_errors`, an error waits for `step`, which tells the other ranks of it. With
   /// `reads_rates`, those on a device are fetched.
   Groups(const std::string& optimizer, const py::list& groups, bool defers_errors, bool reads_rates)
-      : optimizer_(optimizer), defers_errors_(defers_errors) {
+      : optimizer_(optimizer), refusal_(defers_errors) {
     const at::NoGradGuard no_grad;
     std::vector<presets::UserGroup> given;
     given.reserve(groups.size());
@@ -67,7 +68,7 @@ class Groups {
     for (const py::handle group : groups) {
       given.push_back(read(Packed(py::cast<py::tuple>(group)), reads_rates, index));
     }
-    made_ = presets::engine_groups(given, defers_errors ? &refusal_ : nullptr);
+    made_ = presets::engine_groups(given, refusal_.is_kept() ? &refusal_.error : nullptr);
     for_each_weight([&](const engine::Group& group, engine::Weight& weight) {
       if (!weight.state.contains("step") && !weight.state.contains(group.momentum_name)) {
         weight.state.clear();
@@ -87,7 +88,7 @@ class Groups {
     const at::NoGradGuard no_grad;
     const engine::LossScale loss_scale{scale.value_or(at::Tensor()),
                                        found_inf.value_or(at::Tensor())};
-    engine::distributed::step(made_.groups, loss_scale, refusal_);
+    engine::distributed::step(made_.groups, loss_scale, refusal_.error);
     has_stepped_ = !loss_scale.is_known_to_have_overflowed();
     if (has_stepped_) presets::take_back_peaks_if_skipped(made_, loss_scale.found_inf);
   }
@@ -176,21 +177,11 @@ class Groups {
   double lyapunov_excess() { return engine::lyapunov_excess(made_.groups); }
 
  private:
-  template <class Function>
-  void attempt(const Function& function) {
-    try {
-      function();
-    } catch (const std::exception&) {
-      if (!defers_errors_) throw;
-      if (!refusal_) refusal_ = std::current_exception();
-    }
-  }
-
   presets::UserGroup read(const Packed& packed, bool reads_rates, int64_t& index) {
     presets::UserGroup group{presets::Settings(optimizer_)};
     group.is_on_ranks = !packed.shardings.empty();
     group.is_refused = true;
-    attempt([&] {
+    refusal_.attempt([&] {
       group.settings =
           read_settings(optimizer_, packed.values, reads_rates ? nullptr : &group.device_lr,
                         reads_rates ? nullptr : &group.device_peak);
@@ -210,7 +201,8 @@ class Groups {
       group.members.push_back({{py::cast<std::string>(packed.names[i]), index, param, param.grad()},
                                py::cast<const routing::Route*>(packed.routes[i])});
       engine::Weight& weight = group.members.back().weight;
-      if (!packed.states[i].is_none()) attempt([&] { read_state(packed.states[i], weight); });
+      if (!packed.states[i].is_none())
+        refusal_.attempt([&] { read_state(packed.states[i], weight); });
       if (!group.is_on_ranks) continue;
       weight.grad = py::cast<OptionalTensor>(packed.grads[i]).value_or(at::Tensor());
       weight.sharding =
@@ -229,8 +221,7 @@ class Groups {
   std::string optimizer_;
   presets::EngineGroups made_;
   std::vector<const engine::Weight*> stateless_;
-  bool defers_errors_;
-  std::exception_ptr refusal_;
+  engine::distributed::FirstError refusal_;
   bool has_gradient_ = false;
   bool has_stepped_ = false;
 };

@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 
 class StepCounts(NamedTuple):
-    """This rank's part in the last step."""
+    """This rank's part in the last step, as `step_counts` returns it.
+
+    Examples:
+        >>> optimizer.step_counts()  # in a single process
+        StepCounts(bytes_sent=0, collectives=0, matrices=0, flops=0.0)
+    """
 
     bytes_sent: int = 0  # to other ranks
     collectives: int = 0
@@ -48,6 +53,7 @@ class Ranks:
         self.resting: set[torch.Tensor] = set()  # holders of flat shards that this step leaves out
         self._stepped_elsewhere: set[torch.Tensor] = set()
         self._links: dict[str, _Link] = {}
+        self._without_hosts: list[_Link] = []
         self._mesh_groups: dict[DeviceMesh, dist.ProcessGroup] = {}
         self._shardings: dict[torch.Tensor, _C.Sharding | None] = {}
         self._device = torch.device("cpu")  # for groups that take no CPU tensors
@@ -151,10 +157,10 @@ class Ranks:
 
     def _connect_hosts(self) -> None:
         """A collective the first time. On the host, ranks compare at no wait for their devices."""
-        for link in self._links.values():
-            if link.ranks.on_host is None:
-                host = process_groups.on_host(link.group)
-                link.ranks.on_host = None if host is link.group else _C.Ranks(host.group_name)
+        for link in self._without_hosts:
+            if (host := process_groups.on_host(link.group)) is not link.group:
+                link.ranks.on_host = _C.Ranks(host.group_name)
+        self._without_hosts.clear()
 
     def _values_and_grad(self, param: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         shard = self.flat.get(param)
@@ -187,6 +193,7 @@ class Ranks:
     def _link_to(self, group: dist.ProcessGroup) -> _Link:
         if group.group_name not in self._links:
             self._links[group.group_name] = _Link(group, _C.Ranks(group.group_name))
+            self._without_hosts.append(self._links[group.group_name])
         return self._links[group.group_name]
 
     def _group_of(self, mesh: DeviceMesh) -> dist.ProcessGroup:
