@@ -311,7 +311,8 @@ void mark_heads_among(const std::vector<Weight*>& weights) {
     if (!after(i) && !names_a_head && !is_backbone && ends_plain_network(layer)) {
       mark(layer, "output head");
     } else if ((names_a_head || is_backbone) &&
-               has_word(weight.path, {"mlp", "ffn", "mixer", "projector", "adapter", "merger"})) {
+               has_word(weight.path,
+                        {"mlp", "ffn", "experts", "mixer", "projector", "adapter", "merger"})) {
       continue;  // These join a model's parts, which may be registered in any order.
     } else if (makes_an_image(layer, after(i)) || leads_nowhere(layers, i)) {
       mark(layer, "output head, since no later layer takes its outputs", !weight.is_typed());

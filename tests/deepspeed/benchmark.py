@@ -6,7 +6,6 @@ torchrun --standalone --nproc-per-node 2 tests/deepspeed/benchmark.py
 import argparse
 import logging
 import statistics
-import time
 
 import deepspeed
 import torch
@@ -15,6 +14,7 @@ from deepspeed.runtime.zero.muon import original_muon
 from torch import nn
 
 import rankone
+from rankone._tools.devices import clock
 
 BLOCK = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]  # of ViT-B/16
 
@@ -52,11 +52,11 @@ def seconds_of_a_step(engine):
     """With backward, since that is where DeepSpeed runs its Newton-Schulz."""
     loss = engine()
     dist.barrier()
-    start = time.perf_counter()
+    start = clock(loss.device)
     engine.backward(loss)
     engine.step()
     dist.barrier()
-    return time.perf_counter() - start
+    return clock(loss.device) - start
 
 
 def update_of(engine, first):

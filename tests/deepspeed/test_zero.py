@@ -20,6 +20,7 @@ from under_deepspeed import (
     tokens_of,
     train,
     train_alone,
+    weights_of,
 )
 
 import rankone
@@ -230,6 +231,44 @@ def check_pipeline():
 
 def test_a_pipelines_stages_train_as_the_whole_model(world):
     world(2).run(check_pipeline)
+    world(2).stop()  # DeepSpeed keeps the pipeline's groups for every later engine of a process.
+
+
+class WithExperts(Model):
+    def __init__(self, ways):
+        super().__init__()
+        from deepspeed.moe.layer import MoE
+
+        torch.manual_seed(0)
+        expert = nn.Sequential(nn.Linear(7, 9), nn.Tanh(), nn.Linear(9, 7))
+        self.mixture = MoE(7, expert, 2, ep_size=ways, capacity_factor=2, use_rts=False)
+        self.q_proj.register_forward_hook(lambda _, __, hidden: hidden + self.mixture(hidden)[0])
+
+
+def train_with_experts(stage, ways):
+    library()
+    from deepspeed.moe.utils import configure_moe_param_groups
+
+    model = WithExperts(ways)
+    first, optimizer = weights_of(model), MUON(configure_moe_param_groups([*model.parameters()]))
+    engine, *_ = library().initialize(model=model, optimizer=optimizer, config=config_of(stage))
+    updates = [now - then for now, then in zip(train(engine, range(3)), first, strict=True)]
+    return updates, {entry.name: entry.rule for entry in optimizer.routing()}
+
+
+def check_experts(stage, ways):
+    """At stage 0, each rank's optimizer steps whole weights, as one process does."""
+    (ours, rules), (whole, _) = train_with_experts(stage, ways), train_with_experts(0, ways)
+    assert rules["mixture.deepspeed_moe.experts.deepspeed_experts.0.2.weight"] == "muon"
+    errors = [(one - other).norm() / other.norm() for one, other in zip(ours, whole, strict=True)]
+    assert torch.stack(errors).max() <= 1e-4
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("stage", "ranks", "ways"), [(1, 2, 1), (2, 4, 2), (2, 2, 2)])
+def test_experts_step_among_the_ranks_that_share_them(world, stage, ranks, ways):
+    world(ranks).run(check_experts, stage, ways)
+    world(ranks).stop()  # As after a pipeline.
 
 
 def check_refusal(case, words):

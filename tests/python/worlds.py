@@ -97,3 +97,13 @@ class World:
         # The others may be waiting in a collective, so the next case gets new ranks.
         self.stop()
         pytest.fail(message, pytrace=False)
+
+
+# Not for longer, since a comparison does not fork a task object while other processes are alive.
+@pytest.fixture(scope="module")
+def world():
+    """The world of a given size."""
+    made = {}
+    yield lambda size: made.setdefault(size, World(size))
+    for each in made.values():
+        each.stop()

@@ -1,20 +1,8 @@
-import functools
-
 import pytest
 import torch.distributed as dist
 
 from rank_cases import mesh_of
-from worlds import World
-
-
-# Not for longer, since a comparison does not fork a task object while other processes are alive.
-@pytest.fixture(scope="module")
-def world():
-    """The world of a given size."""
-    of_size = functools.cache(World)
-    yield of_size
-    for size in (2, 3, 4):
-        of_size(size).stop()
+from worlds import world  # noqa: F401
 
 
 @pytest.fixture

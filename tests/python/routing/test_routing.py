@@ -99,6 +99,14 @@ def test_a_lone_layer_or_a_block_has_no_head():
     assert matrices(blocks) == {"0.down.weight", "1.down.weight"}
 
 
+def test_experts_that_are_registered_after_a_named_head_are_no_heads():
+    experts = (nn.Sequential(nn.Linear(7, 9), nn.Tanh(), nn.Linear(9, 7)) for _ in range(2))
+    mixture = nn.ModuleDict({"experts": nn.ModuleDict({"local": nn.ModuleList(experts)})})
+    model = nn.ModuleDict({"first": nn.Linear(7, 7), "head": nn.Linear(7, 11), "mixture": mixture})
+    hidden = {f"mixture.experts.local.{i}.{layer}.weight" for i in (0, 1) for layer in (0, 2)}
+    assert matrices(model) == {"first.weight", *hidden}
+
+
 def test_torchs_layers():
     model = nn.ModuleDict(
         {
