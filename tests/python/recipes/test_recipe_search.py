@@ -234,6 +234,18 @@ def test_a_version_1_comparison_continues(tmp_path):
     assert [trial["val_loss"] for trial in entry["search"]][:-1] == before
 
 
+def test_a_comparison_of_0662c61_goes_on_with_its_own_defaults(tmp_path):
+    out = shutil.copytree(RELEASED.with_name("comparison-0662c61"), tmp_path / "out")
+    for _ in ("as released", "as saved today"):
+        for run in sorted(out.glob("runs/*/*")):  # One rate is under the old cap, and one over it.
+            before = read_json(run / "summary.json")["val_loss"]
+            shutil.rmtree(run)
+            assert compare("mlp", out, "--resume", layers=2) == 0
+            assert read_json(run / "summary.json")["val_loss"] == pytest.approx(before, rel=1e-6)
+    results = read_json(out / "results.json")
+    assert "polar='newton_schulz', matrix_lr=0.03" in results["decision"]["python"]
+
+
 @pytest.mark.filterwarnings("ignore:rankone.OAM found no query")
 @pytest.mark.parametrize("task_name", ["vit", "mlp"])
 def test_the_line_of_python_builds_the_same_optimizer(task_name, tmp_path):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 import rankone
+from rankone.recipes.common import version_1
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.validation import (
     Amount,
@@ -226,7 +227,10 @@ def restore(values: Mapping[str, Any], version: int) -> Settings:
     later = {"score_apart", "train_samples"} if version == 1 else set()
     if missing := kind.model_fields.keys() - values.keys() - later:
         raise RecipeError(f"{min(missing)} is missing")
-    options = kind.model_validate(values, strict=True).optimizer_options
+    saved = kind.model_validate(values, strict=True)
+    options = saved.optimizer_options
+    if version == 1:
+        options = version_1.full_options(saved.optimizer, saved.lr, options)
     return override(values, {OPTIMIZER_PREFIX + key: str(value) for key, value in options.items()})
 
 

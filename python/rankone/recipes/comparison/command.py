@@ -33,6 +33,7 @@ from rankone.recipes.training.run_folder import Record
 from rankone.recipes.training.trainer import Trainer, total_steps, validation_size
 
 _PLAN, _RESULTS, _REPORT, _PLOT = "comparison.json", "results.json", "report.html", "loss.png"
+_PLAN_VERSION = 2
 
 
 def run_comparison(
@@ -78,7 +79,7 @@ def run_comparison(
             )
         if plan.pending(runner.summaries):
             plan = dataclasses.replace(plan, jobs=max(plan.jobs, jobs))
-        storage.write_json(out / _PLAN, dataclasses.asdict(plan))
+        storage.write_json(out / _PLAN, dataclasses.asdict(plan), _PLAN_VERSION)
 
         terminal.announce_data(console, data)
         console.print(
@@ -116,7 +117,8 @@ def _resumed_plan(
     out: Path, task: str, overrides: dict[str, str], choices: Mapping[str, Any]
 ) -> Plan:
     """The saved plan, with any wider search."""
-    saved, _ = storage.read_json(out / _PLAN)
+    saved, version = storage.read_json(out / _PLAN, _PLAN_VERSION)
+    saved.setdefault("first_version", version)
     with explaining(f"{out / _PLAN}: is not a comparison's plan: "):
         before = Plan(**saved)
         saved.setdefault("starts", starts_of(before.task, before.preset, tuned=False))

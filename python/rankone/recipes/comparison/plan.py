@@ -12,6 +12,7 @@ from urllib.parse import quote
 import pydantic
 from pydantic import Field
 
+from rankone.recipes.common import version_1
 from rankone.recipes.common.errors import RecipeError
 from rankone.recipes.common.presets import Starts, resolve
 from rankone.recipes.common.settings import (
@@ -74,6 +75,8 @@ class Plan:
     # The preset's rates when the comparison began, so that it outlasts their retuning.
     starts: Starts = field(default_factory=dict)
     jobs: Count = 1  # The most runs that have shared the machine.
+    # Further runs keep the defaults of the version that it began in.
+    first_version: Literal[1, 2] = 2
 
     def __post_init__(self) -> None:
         if len({name.lower() for name in self.optimizers}) < len(self.optimizers):
@@ -114,6 +117,8 @@ class Plan:
         # A list, as it will come back from JSON.
         changes = {key: list(x) if isinstance(x, tuple) else x for key, x in trial.options}
         options = centre.optimizer_options | changes
+        if self.first_version == 1:
+            options = version_1.full_options(centre.optimizer, trial.lr, options)
         return centre.model_copy(
             update={"lr": trial.lr, "seed": trial.seed, "optimizer_options": options}
         )
