@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import runpy
+import subprocess
 import sys
 import threading
 import types
@@ -103,7 +104,11 @@ def forks(monkeypatch):
     if sys.platform != "linux":
         pytest.skip("only Linux forks")
     monkeypatch.setattr(processes, "_UNFORKABLE", set())
-    monkeypatch.setattr(processes.multiprocessing, "active_children", list)
+    children = processes.multiprocessing.active_children
+    earlier = set(children())
+    monkeypatch.setattr(
+        processes.multiprocessing, "active_children", lambda: [*set(children()) - earlier]
+    )
 
 
 @pytest.mark.parametrize("leak", LEAKS)
@@ -114,6 +119,60 @@ def test_equal_optimizers_give_equal_runs(leak, write, tmp_path, forks):
     found += runs(task, tmp_path / "object") + runs(task, tmp_path / "again", jobs=2)
     assert found == [found[0]] * 8
     assert found[0][-1]["val_loss"] != found[0][0]["val_loss"]
+
+
+def test_what_a_run_writes_to_a_file_of_the_tops_is_kept(write, tmp_path, forks):
+    added = """
+import numpy
+MAPPED, LOG = numpy.memmap(__file__ + ".bin", mode="w+", shape=1), open(__file__ + ".log", "w")
+LOG.write("top ")
+def model():
+    MAPPED[0] += 1
+    LOG.write("run ")
+    return nn.Sequential(nn.Embedding(20, 8), head())
+"""
+    runs(write(added), tmp_path / "out")
+    (count,) = (tmp_path / "leaky.py.bin").read_bytes()
+    assert count > 2
+    assert (tmp_path / "leaky.py.log").read_text() == "top " + "run " * count
+
+
+@pytest.mark.parametrize("pool", ["concurrent.futures.ProcessPoolExecutor", "multiprocessing.Pool"])
+def test_a_pool_that_a_run_leaves_open_keeps_nobody_waiting(pool, write, tmp_path, forks):
+    added = f"""
+import concurrent.futures, multiprocessing
+POOLS = []
+def train_data():
+    POOLS.append({pool}(1))
+    return BATCHES[: max(POOLS[-1].map(abs, [4]))]
+"""
+    assert len(runs(write(added), tmp_path / "out", optimizers=["muon"])[0]) == 10
+
+
+def test_loaded_weights_that_share_memory_stay_tied(write, tmp_path, forks):
+    added = """
+VECTORS = torch.randn(20, 8)
+torch.save({"0.weight": VECTORS, "2.weight": VECTORS[4:6]}, __file__ + ".pt")
+def model():
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    model.load_state_dict(torch.load(__file__ + ".pt"), assign=True, strict=False)
+    return model
+def metrics(model, batch): return {"gap": (model[0].weight[4:6] - model[2].weight).abs().max()}
+"""
+    assert runs(write(added), tmp_path / "out", optimizers=["muon"])[0][-1]["val_gap"] == 0
+
+
+def test_a_change_to_a_file_that_only_a_function_imports_is_refused(write, tmp_path, forks):
+    (tmp_path / "late_sizes.py").write_text("COUNT = 4")
+    added = """
+def train_data():
+    import late_sizes
+    with open(late_sizes.__file__, "w") as file:
+        file.write("COUNT = 3")
+    return BATCHES[: late_sizes.COUNT]
+"""
+    with pytest.raises(rankone.recipes.RecipeError, match="its code has changed"):
+        runs(write(added), tmp_path / "out")
 
 
 def test_the_top_of_a_file_runs_once(write, tmp_path, forks):
@@ -136,15 +195,23 @@ def metrics(*_): return {"sum": torch.ones(2**20).sum(), "threads": torch.get_nu
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("kind", ["object", "module", "file"])
+@pytest.mark.parametrize("kind", ["object", "module", "instance", "file"])
 def test_new_interpreters_give_the_same_runs(kind, write, tmp_path, monkeypatch):
     """As on a GPU that this process has already used."""
-    file = write(LEAKS["pretrained vectors"])
+    methods = """
+import collections
+Batch = collections.namedtuple("Batch", "x y")
+def val_data():
+    return torch.utils.data.DataLoader([*map(Batch, X, Y)], 48, num_workers=1, timeout=60)
+class Task:
+    model, train_data, val_data, loss = map(staticmethod, (model, train_data, val_data, loss))
+"""
+    file = write(LEAKS["pretrained vectors"] + methods)
     expected = runs(file, tmp_path / "expected", optimizers=["muon"])
     monkeypatch.setattr(processes, "_a_fork_can_use", lambda device: False)
     task = as_object(file) if kind == "object" else file
-    if kind == "module":
-        task = sys.modules[file.stem]
+    if kind in ("module", "instance"):
+        task = sys.modules[file.stem] if kind == "module" else sys.modules[file.stem].Task()
         file.write_text("raise SystemExit('must not be imported again')")
     assert runs(task, tmp_path / "out", optimizers=["muon"]) == expected
 
@@ -166,6 +233,12 @@ DATABASE = sqlite3.connect(":memory:")
 def train_data(): return BATCHES[: DATABASE.execute("select 4").fetchone()[0]]
 """
     assert len(runs(write(added), tmp_path / "out", optimizers=["muon"])[0]) == 10
+
+
+def test_a_program_whose_output_the_top_reads_rules_out_forks():
+    earlier = processes.forks.left_behind()
+    with subprocess.Popen(["true"], stdout=subprocess.PIPE) as program:
+        assert processes.forks.left_behind() - earlier == {program.stdout}
 
 
 def test_an_object_with_a_thread_pool_is_refused_and_does_not_hang(write, tmp_path, forks):

@@ -1,15 +1,20 @@
 """What a fork would share with its parent, or could not take along. Linux only."""
 
+import atexit
 import ctypes
 import gc
+import io
 import mmap
 import multiprocessing
+import multiprocessing.util
 import os
 import stat
+import subprocess
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _MAP_FIXED = 0x10
 
@@ -17,10 +22,9 @@ _MAP_FIXED = 0x10
 def left_behind() -> set[object]:
     """The threads, processes and SQLite connections that are alive. A fork cannot use them."""
     found: set[object] = {t for t in threading.enumerate() if _origin(t) != "tqdm._monitor"}
-    found.update(multiprocessing.active_children())
     if library := sys.modules.get("sqlite3"):
-        found.update(x for x in gc.get_objects() if issubclass(type(x), library.Connection))
-    return found
+        found.update(_alive(library.Connection))
+    return found.union(_processes())
 
 
 def may_have_helpers(task: object) -> bool:
@@ -28,15 +32,43 @@ def may_have_helpers(task: object) -> bool:
     module = getattr(task, "__module__", getattr(task, "__name__", ""))
     suspects = {"concurrent.futures.thread", "multiprocessing.pool", "__main__", module}
     has_thread = any(_origin(thread) in suspects for thread in threading.enumerate())
-    return has_thread or bool(multiprocessing.active_children())
+    return has_thread or bool(_processes())
+
+
+def _alive(*kinds: type) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
+def _processes() -> list[object]:
+    """Workers, and programs whose output each fork would read only a part of."""
+    pipes = (getattr(program, "stdout", None) for program in _alive(subprocess.Popen))
+    return [*multiprocessing.active_children(), *(x for x in pipes if x and not x.closed)]
 
 
 def _origin(thread: threading.Thread) -> str:
     return getattr(getattr(thread, "_target", None) or type(thread), "__module__", "")
 
 
+def flush_files() -> None:
+    """A fork inherits what waits in a file's buffer, and ends without closing its files."""
+    for file in _alive(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+        with suppress(OSError, ValueError):  # It may be closed.
+            file.flush()
+
+
+def finish() -> None:
+    """Called last in a fork, which would otherwise wait for a pool's idle workers."""
+    atexit._run_exitfuncs()
+    flush_files()
+    # A Pool must end its own workers, or it waits for a lock that one of them died with.
+    multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+
+
 def unshare() -> None:
     """Called first in a fork."""
+    atexit._clear()  # What the parent registered is the parent's to clean up.
     _reopen_files()
     _copy_shared_memory()
 
@@ -53,25 +85,18 @@ def _reopen_files() -> None:
 
 
 def _copy_shared_memory() -> None:
-    """Writes to a `numpy.memmap` or a tensor in shared memory would reach the other forks."""
+    """Writes to a tensor in shared memory would reach the other forks. Named files stay shared."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_long
     libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-
-    def replace(start: int, size: int, flags: int, file: int = -1, offset: int = 0) -> None:
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        if libc.mmap(start, size, access, flags | _MAP_FIXED, file, offset) == -1:
-            raise OSError(ctypes.get_errno(), "could not copy the task's shared memory")
-
+    # The run's own loader workers must still share the copy.
+    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | _MAP_FIXED
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        addresses, access, offset, _, _, name = [*line.split(maxsplit=5), ""][:6]
-        if access != "rw-s" or name.startswith("/dev/shm/sem."):  # A copied lock could stay held.
-            continue
-        start, end = (int(address, 16) for address in addresses.split("-"))
-        if name.endswith("(deleted)"):  # The run's own loader workers must still share the copy.
+        addresses, access, *_ = line.split()
+        is_lock = " /dev/shm/sem." in line  # A copied lock could stay held.
+        if access == "rw-s" and line.endswith("(deleted)") and not is_lock:
+            start, end = (int(address, 16) for address in addresses.split("-"))
             content = (ctypes.c_char * (end - start)).from_address(start).raw
-            replace(start, end - start, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)
+            if libc.mmap(start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) == -1:
+                raise OSError(ctypes.get_errno(), "could not copy the task's shared memory")
             ctypes.memmove(start, content, end - start)
-        elif Path(name).is_file():
-            with Path(name).open("rb") as file:
-                replace(start, end - start, mmap.MAP_PRIVATE, file.fileno(), int(offset, 16))

@@ -4,6 +4,7 @@ A fork starts from the task as this process loaded it, at no cost. Where a fork 
 interpreter loads the task again. Both give the same run.
 """
 
+import inspect
 import itertools
 import multiprocessing
 import os
@@ -11,13 +12,15 @@ import pickle
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped, unused-ignore]
@@ -29,6 +32,7 @@ from rankone._tools.errors import with_type
 from rankone.recipes.common.errors import RecipeError, first_line
 from rankone.recipes.common.settings import Settings
 from rankone.recipes.comparison import forks
+from rankone.recipes.data.order import seed_generators
 from rankone.recipes.tasks import Task, load_source
 from rankone.recipes.tasks.own_code import FUNCTIONS, code_on_disk
 from rankone.recipes.training.terminal import stop_watching_loaders
@@ -45,8 +49,8 @@ class Launcher:
         # Otherwise, merely asking whether there is a GPU keeps forks from using it.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         earlier = forks.left_behind()
-        self._file = getattr(settings, "task_file", None) if given is None else None
-        self._code = self._file and code_on_disk(Path(self._file))
+        self._file = Path(getattr(settings, "task_file", None) or "")
+        self._code = code_on_disk(self._file) if given is None and self._file.name else {}
         self._source = load_source(settings, cache, given)
         self._arguments = (settings, cache)
         self._given = given
@@ -60,11 +64,10 @@ class Launcher:
         )
 
     def start(self, job: Job) -> "Process":
+        self._check_code()
         arguments, source = self._arguments, self._source
         if self._forks:
             return Process(lambda *channels: job(source(), *channels), fork=True)
-        if self._file and code_on_disk(Path(self._file)) != self._code:
-            raise RecipeError(f"{self._file}: its code has changed; restore it, and add --resume")
         dtype = torch.get_default_dtype()
         precisions = [backend.fp32_precision for backend in _backends()]
 
@@ -78,6 +81,16 @@ class Launcher:
         with _by_value(self._given) as given:
             return Process(work, fork=False)
 
+    def _check_code(self) -> None:
+        """Even a fork reads a file anew, if only a function imports it."""
+        loaded = {self._file.stem, *sys.modules} if self._forks else set()
+        if unread := self._code.keys() - loaded:
+            now = code_on_disk(self._file)
+            if any(now.get(module) != self._code[module] for module in unread):
+                raise RecipeError(
+                    f"{self._file}: its code has changed; restore it, and add --resume"
+                )
+
 
 def _backends() -> list[Any]:
     """Those whose precision a caller may have set. A new interpreter would not know of it."""
@@ -87,13 +100,20 @@ def _backends() -> list[Any]:
 
 @contextmanager
 def _by_value(given: object) -> Iterator[object]:
-    """A module's functions must arrive as the caller has them, not as a new import makes them."""
+    """The task's own code must arrive as the caller has it, not as a new import makes it."""
+    functions = {name: getattr(given, name, None) for name in FUNCTIONS}
+    own = set(map(inspect.getmodule, [type(given), *functions.values()]))
+    installed = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    own = {
+        each for each in own if not getattr(each, "__file__", installed[0]).startswith(installed)
+    }
+    if isinstance(given, ModuleType) and given.__name__ in sys.modules:
+        own.add(given)
+        given = SimpleNamespace(__name__=given.__name__, **functions)
     with ExitStack() as registered:
-        if isinstance(given, ModuleType) and given.__name__ in sys.modules:
-            cloudpickle.register_pickle_by_value(given)
-            registered.callback(cloudpickle.unregister_pickle_by_value, given)
-            functions = {name: getattr(given, name, None) for name in FUNCTIONS}
-            given = SimpleNamespace(__name__=given.__name__, **functions)
+        for module in own:
+            cloudpickle.register_pickle_by_value(module)
+            registered.callback(cloudpickle.unregister_pickle_by_value, module)
         yield given
 
 
@@ -127,7 +147,9 @@ class Process:
         def child() -> None:
             self.connection.close()
             _serve(theirs, unshared)
+            forks.finish()
 
+        forks.flush_files()
         process = multiprocessing.get_context("fork").Process(target=child)
         # OpenMP keeps a pool for each thread, and hangs on an inherited one. A new thread has none.
         starter = threading.Thread(target=process.start)
@@ -225,6 +247,14 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
+def _reduce_code(_: object, value: object) -> Any:
+    """Code that came by value has no name to be sent by, as a loader's batch class must be."""
+    is_code = isinstance(value, type | FunctionType)
+    return (pickle.loads, (cloudpickle.dumps(value),)) if is_code else NotImplemented
+
+
 if __name__ == "__main__":
+    ForkingPickler.reducer_override = _reduce_code  # type: ignore[method-assign]
     parent = Connection(int(sys.argv[1]))
+    seed_generators(0)  # What the task's imports draw must be the same in every run.
     _serve(parent, lambda: pickle.loads(parent.recv_bytes()))

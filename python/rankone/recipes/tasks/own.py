@@ -62,6 +62,7 @@ class OwnTask(Task):
             raise self.code.mistake("model", f"must return a module, not {type(model).__name__}")
         if not any(weight.requires_grad for weight in model.parameters()):
             raise self.code.mistake("model", "returned a module with no trainable parameter")
+        _copy_borrowed_memory(model)
         return model
 
     def training(self, seed: int) -> Generator[Any, None, None]:
@@ -148,6 +149,21 @@ class OwnTask(Task):
             raise DataError(error) from error.__cause__
         if number == 0:
             raise self.code.mistake(name, "gave no batches")
+
+
+def _copy_borrowed_memory(model: nn.Module) -> None:
+    """It may be a mapped file's, which training must not write to. Tied weights stay tied."""
+    sharing: dict[tuple[int, int], list[Tensor]] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and not (storage := tensor.untyped_storage()).resizable():
+            sharing.setdefault((storage.data_ptr(), storage.nbytes()), []).append(tensor)
+    for tensors in sharing.values():
+        if any(each.requires_grad or not isinstance(each, nn.Parameter) for each in tensors):
+            copy = tensors[0].untyped_storage().clone()
+            for each in tensors:
+                view = (each.storage_offset(), each.shape, each.stride())
+                each.data = each.new_empty(0).set_(copy, *view)
 
 
 def _length(batches: Any) -> int:
