@@ -251,8 +251,9 @@ def test_skorch(tmp_path):
     )
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="fastai imports torch.jit.script")
-def test_fastai_with_a_frozen_body_and_sliced_rates(tmp_path):
+def test_fastai_with_a_frozen_body_and_sliced_rates(tmp_path, monkeypatch):
+    # torch 2.16 has no jit.script, which fastai imports for activations that this model lacks.
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
     from fastai.callback.schedule import Learner
     from fastai.data.core import DataLoaders
     from fastai.optimizer import OptimWrapper
