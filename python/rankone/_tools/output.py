@@ -1,7 +1,6 @@
 """What the commands print: progress, tables and JSON."""
 
 import json
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -28,12 +27,4 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a number that is not finite becomes null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(member) for key, member in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(member) for member in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)

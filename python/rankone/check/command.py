@@ -126,7 +126,8 @@ def _advise(default: str, sound: list[str], timings: list[Record]) -> tuple[str 
     if not sound:
         return None, "Use no path on this device: none passed."
     other = "portable" if default == "fused" else "fused"
-    change = f"Pass fused={other == 'fused'}"
+    # MuonAdamW's own `fused=True` is only AdamW's hint, but a group's key counts in every class.
+    change = 'Put "fused": True in your groups' if other == "fused" else "Pass fused=False"
     if default not in sound:
         return other, f"{change}: the default path, {default}, failed."
     keep = f"Keep the default path, {default}"

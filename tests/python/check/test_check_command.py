@@ -85,6 +85,11 @@ def test_the_faster_path_is_recommended(check):
     assert report["advice"].startswith("Pass fused=False")
 
 
+def test_the_advice_for_a_gpus_kernels_names_the_groups_key():
+    path, advice = command._advise("portable", ["fused"], [])
+    assert (path, advice.partition(" in ")[0]) == ("fused", 'Put "fused": True')
+
+
 def test_a_wrong_update_fails_the_command(check, monkeypatch):
     plant(monkeypatch, "Muon", lr=1.01 * case_named("Muon").settings["lr"])
     status, output = check("Muon")
