@@ -24,7 +24,7 @@ CUDA_ROOT := $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 CPP_FILES = $(shell find include src tests examples docs -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo build-tests test test-trainers lint tidy format sanitize clang aarch64 install-test install
-.PHONY: wheel docs test-deepspeed packages stand-in gpu-check clean
+.PHONY: wheel docs test-recipes test-deepspeed packages stand-in gpu-check clean
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -56,16 +56,20 @@ build-tests: $(VENV)/.tools
 	$(CONFIGURE) -B $(BUILD) -DRANKONE_PYTHON=ON -DRANKONE_TESTS=ON $(CMAKE_FLAGS)
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 
+PYTEST = RANKONE_BUILD_DIR=$(abspath $(BUILD)) OMP_NUM_THREADS=1 $(BIN)/pytest -q
 test: $(VENV)/.test build-tests
 	$(BIN)/ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
-	RANKONE_BUILD_DIR=$(abspath $(BUILD)) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+	$(PYTEST) -n $(JOBS) --dist loadfile --ignore tests/python/recipes
 	$(MAKE) stand-in gpu-rehearse
 
+# `rankone train` and `rankone compare`, whose tests train models in processes of their own.
+test-recipes: $(VENV)/.test build-tests
+	$(PYTEST) -n $(JOBS) --dist loadfile tests/python/recipes
+
 # The tests that a device can change, on the stand-in for one: as itself, and then as "mps".
-STAND_IN_PYTEST = RANKONE_BUILD_DIR=$(abspath $(BUILD)) OMP_NUM_THREADS=1 $(BIN)/pytest -q --quick
 stand-in: $(VENV)/.test build-tests
-	$(STAND_IN_PYTEST) --device standin
-	$(STAND_IN_PYTEST) --device standin-as-mps --one-of-each
+	$(PYTEST) --quick --device standin
+	$(PYTEST) --quick --device standin-as-mps --one-of-each
 
 # The tests that run other libraries' trainers. DeepSpeed looks for ninja on PATH.
 TRAINERS_PYTEST = PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q
